@@ -1,0 +1,1 @@
+"""From a captured model to running kernels: frontend, plan, cpu."""

@@ -1,0 +1,1 @@
+"""The CPU back end: LLVM generators, the code cache, memory and launches."""

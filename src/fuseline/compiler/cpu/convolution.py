@@ -1,0 +1,157 @@
+"""The two dense convolutions: correlation and its weight gradient.
+
+Each stages a box through its prologue, transforms the Winograd axes, and runs one matrix product for each
+position of the transformed tile. Direct axes keep their taps inside that product, so a direct convolution
+is the case with one position and no transforms.
+"""
+
+from collections.abc import Callable
+from math import prod
+
+from fuseline.compiler.cpu.code import INDEX, Index, Register, dot, unravel
+from fuseline.compiler.cpu.product import RegisterTile, grid_offsets
+from fuseline.compiler.cpu.staging import Channels, Place, Side, channel_block, locate_box, make_sides
+from fuseline.compiler.cpu.statistics import Parts
+from fuseline.compiler.cpu.task import Task
+from fuseline.compiler.cpu.winograd import Matrix, Transforms, transforms, transpose
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
+from fuseline.ir.tiling import Cut
+
+# Input channels in one iteration of the innermost loop.
+UNROLL = 4
+
+
+def generate_correlate(task: Task, kernel: Correlate) -> None:
+    convolution, schedule = kernel.convolution, kernel.schedule
+    inputs, outputs = make_sides(task, kernel, gradient=False)
+    # Neighbouring tasks share a block of weights, which is what a large layer cannot keep in cache.
+    boxes = task.tasks // kernel.output_blocks
+    place = locate_box(task, kernel, task.index % boxes)
+    sources = Channels(0, convolution.input_channels, None)
+    results = channel_block(task, task.index // boxes, schedule.output_block, convolution.output_channels)
+
+    inputs.load(kernel.prologue, place, sources)
+    inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
+    _correlate(task, kernel, inputs, outputs, place, results)
+    outputs.transform(_matrices(kernel, lambda t: t.output), place, results, to_slots=False)
+    parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
+    outputs.run(kernel.epilogue, place, results, parts)
+
+
+def _correlate(task: Task, kernel: Correlate, inputs: Side, outputs: Side, place: Place, results: Channels) -> None:
+    schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
+    tile_stride, position_stride, *tap_strides, _, _ = filters.strides
+    spreads = [axis.axis.spread for axis in kernel.cuts]
+    source_strides, result_strides = inputs.slot_layout.strides[1:], outputs.slot_layout.strides[1:]
+    vector_stride = outputs.slot_layout.vector_stride
+    with (
+        task.loop(0, prod(filters.points)) as position,
+        task.loop(0, results.count, filters.columns) as column,
+        task.loops(spreads) as phases,
+    ):
+        counts, first_taps, first_inputs = zip(*map(_phase, kernel.cuts, phases), strict=True)
+        weights = (results.start + column) // filters.columns * tile_stride + position * position_stride
+        weights = task.offset(task.argument(0), weights + dot(first_taps, tap_strides))
+        source = task.offset(inputs.slots, position * lanes + dot(first_inputs, source_strides))
+        result = position * lanes + column // lanes * vector_stride + dot(phases, result_strides)
+        with task.loops(place.cells, schedule.rows) as cell:
+            rows = grid_offsets(schedule.rows, inputs.cell_strides)
+            tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [lanes]))
+            with task.loops(counts) as taps:
+                left = task.offset(source, dot(cell, inputs.cell_strides) + dot(taps, source_strides))
+                right = task.offset(weights, dot(taps, list(map(int.__mul__, tap_strides, spreads))))
+                _sum_channels(task, kernel, tile, left, right, inputs.slot_layout.vector_stride)
+            destination = task.offset(outputs.slots, result + dot(cell, outputs.cell_strides))
+            rows = grid_offsets(schedule.rows, outputs.cell_strides)
+            for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
+                task.store(value, address)
+
+
+def _phase(cut: Cut, phase: Index) -> tuple[Index, Index, Index]:
+    """How many taps an output phase uses, the first of them, and the staged input that it meets."""
+    spread, padding = cut.axis.spread, cut.axis.padding
+    if spread == 1:
+        return cut.taps, 0, 0
+    first = (padding % spread + spread - phase) % spread
+    return (cut.taps + spread - 1 - first) // spread, first, (phase + first - padding % spread) // spread
+
+
+def _sum_channels(
+    task: Task, kernel: Correlate, tile: RegisterTile, left: Register, right: Register, vector_stride: int
+) -> None:
+    lanes, columns = task.lanes, kernel.filters.columns
+    whole, rest = divmod(kernel.convolution.input_channels, lanes)
+    for start, stop, width in ((0, whole, lanes), (whole, whole + 1, rest)):
+        if start == stop or width == 0:
+            continue
+        unroll = max(number for number in range(1, UNROLL + 1) if width % number == 0)
+        with task.loop(start, stop) as vector, task.loop(0, width, unroll) as lane:
+            numbers = task.offset(left, vector * vector_stride + lane)
+            weights = task.offset(right, (vector * lanes + lane) * columns)
+            for step in range(unroll):
+                tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
+
+
+def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
+    convolution, schedule = kernel.convolution, kernel.schedule
+    inputs, outputs = make_sides(task, kernel, gradient=True)
+    share, input_block, output_block = unravel(task.index, [kernel.input_blocks, kernel.output_blocks])
+    sources = channel_block(task, input_block, schedule.input_block, convolution.input_channels)
+    results = channel_block(task, output_block, schedule.output_block, convolution.output_channels)
+    shares = task.tasks // (kernel.input_blocks * kernel.output_blocks)
+    boxes = (task.batch + (schedule.box[0] - 1)) // schedule.box[0] * kernel.boxes_per_sample
+    sums = task.offset(task.argument(0), share * kernel.filters.elements)
+    first = boxes * share // shares
+    with task.loop(first, boxes * (share + 1) // shares) as number:
+        place = locate_box(task, kernel, number)
+        inputs.load(kernel.prologue, place, sources)
+        inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
+        outputs.load(kernel.gradient_prologue, place, results)
+        outputs.transform(_matrices(kernel, lambda t: transpose(t.output)), place, results, to_slots=True)
+        _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, task.coerce(INDEX, number) > first)
+
+
+def _sum_cells(
+    task: Task,
+    kernel: CorrelateGradient,
+    inputs: Side,
+    outputs: Side,
+    place: Place,
+    sources: Channels,
+    results: Channels,
+    sums: Register,
+    has_sums: Register,
+) -> None:
+    schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
+    tile_stride, position_stride, *row_strides, _ = filters.strides
+    source_strides = inputs.slot_layout.strides[1:]
+    source_vector, result_vector = inputs.slot_layout.vector_stride, outputs.slot_layout.vector_stride
+    with (
+        task.loop(0, prod(filters.points)) as position,
+        task.loop(0, results.count, filters.columns) as column,
+        task.loops([*filters.direct_taps, sources.count], schedule.rows) as (*taps, channel),
+    ):
+        source = position * lanes + dot(taps, source_strides) + channel // lanes * source_vector + channel % lanes
+        left = task.offset(inputs.slots, source)
+        right = task.offset(outputs.slots, position * lanes + column // lanes * result_vector)
+        rows = grid_offsets(schedule.rows, [*source_strides, 1])
+        tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [result_vector]))
+        with task.loops(place.cells) as cell:
+            tile.accumulate(
+                task.offset(left, dot(cell, inputs.cell_strides)), task.offset(right, dot(cell, outputs.cell_strides))
+            )
+        corner = (results.start + column) // filters.columns * tile_stride + position * position_stride
+        destination = task.offset(sums, corner + dot([*taps, sources.start + channel], row_strides))
+        rows = grid_offsets(schedule.rows, row_strides)
+        finished = list(tile.results(destination, rows, grid_offsets([schedule.vectors], [lanes])))
+        # A box is summed from zero and added once, which keeps rounding errors from growing with the volume.
+        with task.when(has_sums):
+            for value, address in finished:
+                task.store(value + task.load(task.vector, address), address)
+        with task.when(task.assign(has_sums.type, f"xor {has_sums}, 1")):
+            for value, address in finished:
+                task.store(value, address)
+
+
+def _matrices(kernel: Tiled, pick: Callable[[Transforms], Matrix]) -> list[Matrix | None]:
+    return [pick(transforms(axis.tile, axis.axis.taps)) if axis.tile > 1 else None for axis in kernel.cuts]

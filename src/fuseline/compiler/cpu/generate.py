@@ -1,0 +1,36 @@
+"""From a kernel description to LLVM text."""
+
+from dataclasses import dataclass
+
+from fuseline.compiler.cpu.convolution import generate_correlate, generate_gradient
+from fuseline.compiler.cpu.filters import generate_pack, generate_unpack
+from fuseline.compiler.cpu.statistics import generate_merge
+from fuseline.compiler.cpu.sweep import generate_sweep
+from fuseline.compiler.cpu.task import Task, module
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Unpack
+from fuseline.perf.machine import Target
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    scratch_floats: int
+    """For each thread."""
+
+
+def generate(kernel: Kernel, target: Target, architecture: str) -> Source:
+    task = Task(target.lanes, target.registers)
+    match kernel:
+        case Sweep():
+            generate_sweep(task, kernel)
+        case Merge():
+            generate_merge(task, kernel)
+        case Pack():
+            generate_pack(task, kernel)
+        case Unpack():
+            generate_unpack(task, kernel)
+        case Correlate():
+            generate_correlate(task, kernel)
+        case CorrelateGradient():
+            generate_gradient(task, kernel)
+    return Source(module(task, architecture), task.scratch_floats)

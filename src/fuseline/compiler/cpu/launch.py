@@ -1,0 +1,59 @@
+"""Runs generated kernels on PyTorch's own threads."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, lru_cache
+from pathlib import Path
+
+import torch
+
+from fuseline.compiler.cpu.cache import cached
+from fuseline.compiler.cpu.generate import generate
+from fuseline.compiler.cpu.jit import Executable, compile_object, host
+from fuseline.compiler.cpu.task import Context
+from fuseline.ir.kernels import Kernel
+from fuseline.perf.machine import Target
+from fuseline.settings import read_settings
+from fuseline.version import VERSION
+
+# Draws from the task counter for each thread: enough to even out a slow core, few enough that
+# neighbouring boxes, which share their halos, mostly stay on one core.
+DRAWS_PER_THREAD = 16
+
+
+class CompiledKernel:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        cpu = host()
+        source = generate(kernel, target, cpu.architecture)
+        directory = read_settings().cache_directory / "kernels"
+        code = cached(directory, f"{VERSION}\n{cpu}\n{source.text}", lambda: compile_object(source.text, cpu))
+        self._executable = Executable(code)
+        self.scratch_floats = source.scratch_floats
+
+    def __call__(self, pointers: list[int], batch: int, tasks: int, threads: int, scratch: int) -> None:
+        """`scratch` is the address of `threads * scratch_floats` floats."""
+        workers = min(threads, tasks)
+        context = (ctypes.c_int64 * (Context.ARGUMENTS + len(pointers)))()
+        draw = max(1, tasks // (workers * DRAWS_PER_THREAD))
+        context[Context.TASKS :] = [tasks, draw, batch, scratch, self.scratch_floats, *pointers]
+        if _parallel_for()(0, workers, 1, self._executable.address, context):
+            raise RuntimeError("PyTorch's thread pool failed to run a Fuseline kernel")
+
+
+@lru_cache(maxsize=2048)
+def compiled_kernel(kernel: Kernel, target: Target) -> CompiledKernel:
+    return CompiledKernel(kernel, target)
+
+
+@cache
+def _parallel_for() -> Callable[..., int]:
+    """`torch_parallel_for` is in PyTorch's stable C interface, and uses whichever OpenMP it was built with."""
+    folder = Path(torch.__file__).parent / "lib"
+    candidates = [folder / name for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")]
+    library = next((path for path in candidates if path.exists()), None)
+    if library is None:
+        raise RuntimeError(f"PyTorch's CPU library is not in {folder}")
+    function = ctypes.CDLL(str(library)).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    function.restype = ctypes.c_int32
+    return function

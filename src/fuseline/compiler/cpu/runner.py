@@ -1,0 +1,107 @@
+"""Runs a program: allocates, launches, calls PyTorch for the rest, and lets go of each tensor after its last use."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fuseline.compiler.cpu.launch import compiled_kernel
+from fuseline.compiler.cpu.pool import pool
+from fuseline.ir.graph import Value
+from fuseline.ir.layout import significant
+from fuseline.ir.program import Fallback, Instruction, Launch, Program
+from fuseline.perf.machine import Target
+
+
+@dataclass(frozen=True)
+class Event:
+    instruction: Instruction
+    seconds: float
+
+
+_recordings: list[list[Event]] = []
+
+
+@contextmanager
+def recording() -> Iterator[list[Event]]:
+    """Collects every instruction that runs meanwhile, on any thread."""
+    events: list[Event] = []
+    _recordings.append(events)
+    try:
+        yield events
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not events]
+
+
+def record(instruction: Instruction, seconds: float) -> None:
+    for events in _recordings:
+        events.append(Event(instruction, seconds))
+
+
+class Runner:
+    """Holds no state between calls, so several threads may call it at once."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program = program
+        launches = [instruction for instruction in program.instructions if isinstance(instruction, Launch)]
+        self._kernels = {launch: compiled_kernel(launch.kernel, target) for launch in launches}
+        self._scratch_floats = max((kernel.scratch_floats for kernel in self._kernels.values()), default=0)
+        self._read_by_kernels = {value for launch in launches for value in launch.inputs}
+        last_use = {value: i for i in program.instructions for value in (*i.inputs, *i.outputs)}
+        self._released: dict[Instruction, list[Value]] = {instruction: [] for instruction in program.instructions}
+        results = set(program.outputs)
+        for value, instruction in last_use.items():
+            if value not in results:
+                self._released[instruction].append(value)
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        """Empties `arguments`, so that backward can free what was saved as it goes."""
+        tensors = {value: self._conform(value, a) for value, a in zip(self.program.inputs, arguments, strict=True)}
+        arguments.clear()
+        threads = torch.get_num_threads()
+        scratch = pool.empty((threads * self._scratch_floats,), (1,), torch.float32)
+        for instruction, released in self._released.items():
+            start = time.perf_counter()
+            self._run(instruction, tensors, threads, scratch.data_ptr())
+            for value in released:
+                del tensors[value]
+            if _recordings:
+                record(instruction, time.perf_counter() - start)
+        return [None if value is None else tensors[value] for value in self.program.outputs]
+
+    def _run(self, instruction: Instruction, tensors: dict[Value, Any], threads: int, scratch: int) -> None:
+        if isinstance(instruction, Launch):
+            for value in instruction.outputs:
+                tensors[value] = pool.empty(value.shape, value.strides or (), value.dtype)
+            pointers = [tensors[value].data_ptr() for value in instruction.arguments]
+            self._kernels[instruction](pointers, instruction.batch, instruction.tasks, threads, scratch)
+        elif isinstance(instruction, Fallback):
+            results = instruction.operation.call(*[tensors[value] for value in instruction.inputs])
+            for value, result in zip(instruction.outputs, results, strict=True):
+                tensors[value] = self._conform(value, result)
+        else:
+            (source,), (value,) = instruction.inputs, instruction.outputs
+            # Detached, the result is no view to autograd, and the caller may change it in place.
+            tensors[value] = tensors[source].as_strided(value.shape, value.strides).detach()
+
+    def _conform(self, value: Value, tensor: Any) -> Any:
+        """Kernels have their strides built in, and PyTorch does not always deliver the ones that it traced."""
+        if value not in self._read_by_kernels:
+            return tensor
+        if tensor.shape != value.shape or tensor.dtype != value.dtype or not tensor.is_cpu:
+            raise RuntimeError(
+                f"a kernel planned for {value.dtype} {value.shape} on the CPU got {tensor.dtype} "
+                f"{tuple(tensor.shape)} on {tensor.device}; run this model without Fuseline"
+            )
+        strides, actual = value.strides or (), tensor.stride()
+        same_layout = actual == strides or significant(value.shape, actual) == significant(value.shape, strides)
+        # Lazily negated tensors and lazy zeros do not hold their numbers in memory.
+        if same_layout and not tensor.is_neg() and tensor.data_ptr():
+            return tensor
+        copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device="cpu")
+        once = tuple(slice(None) if stride else slice(1) for stride in strides)
+        copy[once] = tensor[once]
+        return copy

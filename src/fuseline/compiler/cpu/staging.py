@@ -1,0 +1,183 @@
+"""A box of a convolution in a thread's scratch memory, as voxels and in the Winograd domain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from fuseline.compiler.cpu.body import Box, Stage, emit_body
+from fuseline.compiler.cpu.code import INDEX, Index, Register, dot, unravel
+from fuseline.compiler.cpu.statistics import Parts
+from fuseline.compiler.cpu.task import LINE_FLOATS, Task
+from fuseline.compiler.cpu.winograd import Grid, Matrix, emit_transform
+from fuseline.ir.graph import Shape
+from fuseline.ir.kernels import Body, Tiled
+from fuseline.ir.layout import ceil_divide, dense_strides, round_up
+from fuseline.ir.tiling import Axis, Cut, cut
+
+
+@dataclass(frozen=True)
+class Layout:
+    """[sample][depth][height][width][vector of channels][position][lane].
+
+    A tile's positions lie together, so its transforms work in place in the first-level cache.
+    """
+
+    strides: Shape
+    vector_stride: int
+    position_strides: Shape
+    floats: int
+
+
+def make_layout(slots: Sequence[int], channels: int, points: Sequence[int], lanes: int) -> Layout:
+    vector_stride = _odd_lines(prod(points) * lanes)
+    slot = _odd_lines(ceil_divide(channels, lanes) * vector_stride)
+    strides = tuple(stride * slot for stride in dense_strides(slots))
+    return Layout(strides, vector_stride, tuple(s * lanes for s in dense_strides(points)), prod(slots) * slot)
+
+
+def _odd_lines(floats: int) -> int:
+    """Strides of a power of two would map a register tile's rows to the same few cache sets."""
+    return floats if floats <= 2 * LINE_FLOATS else (round_up(floats, LINE_FLOATS) // LINE_FLOATS | 1) * LINE_FLOATS
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The block of channels that a task takes."""
+
+    start: Index
+    stop: Index
+    block: int | None
+    """None if it takes them all."""
+
+    @property
+    def count(self) -> Index:
+        return self.stop - self.start
+
+
+def channel_block(task: Task, number: Index, block: int, channels: int) -> Channels:
+    if block >= channels:
+        return Channels(0, channels, None)
+    return Channels(number * block, task.minimum((number + 1) * block, channels), block)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a box lies, along batch, depth, height and width."""
+
+    first_cells: list[Index]
+    cells: list[Index]
+    """Fewer than the schedule's at the far edges."""
+    number: Index
+    """Within its sample."""
+
+
+def batched_cuts(kernel: Tiled) -> tuple[Cut, ...]:
+    """The batch is one more direct axis, with a single tap. Its length is only known at run time."""
+    return (cut(Axis(0, 0), 1), *kernel.cuts)
+
+
+def locate_box(task: Task, kernel: Tiled, number: Index) -> Place:
+    box = kernel.schedule.box
+    totals: list[Index] = [task.batch, *(axis.cells for axis in kernel.cuts)]
+    position = unravel(number, [ceil_divide(axis.cells, size) for axis, size in zip(kernel.cuts, box[1:], strict=True)])
+    first = [index * size for index, size in zip(position, box, strict=True)]
+    cells = [
+        size if size == 1 or (isinstance(total, int) and total % size == 0) else task.minimum(size, total - start)
+        for size, total, start in zip(box, totals, first, strict=True)
+    ]
+    return Place(first, cells, number % kernel.boxes_per_sample)
+
+
+class Side:
+    """The inputs or the outputs of a box. Without Winograd axes, `slots` and `voxels` are the same memory."""
+
+    def __init__(self, task: Task, kernel: Tiled, inputs: bool) -> None:
+        self.task, self.inputs, self.cuts = task, inputs, batched_cuts(kernel)
+        self.lengths = [task.batch, *(c.axis.inputs if inputs else c.axis.outputs for c in kernel.cuts)]
+        self.transformed = max(kernel.schedule.tile) > 1
+        channels = kernel.schedule.input_block if inputs else kernel.schedule.output_block
+        voxels, slots = self._extents(kernel.schedule.box)
+        self.voxel_layout = make_layout(voxels, channels, (1, 1, 1), task.lanes)
+        self.slot_layout = make_layout(slots, channels, [axis.points for axis in kernel.cuts], task.lanes)
+        self.voxels = self.slots = task.scratch
+        # The distance between neighbouring cells in `slots`.
+        self.cell_strides = [
+            stride * (1 if axis.tile > 1 else axis.inputs_per_cell if inputs else axis.outputs_per_cell)
+            for axis, stride in zip(self.cuts, self.slot_layout.strides, strict=True)
+        ]
+
+    def load(self, body: Body, place: Place, channels: Channels) -> None:
+        """Fills `voxels` through a prologue. Padding is zero after the prologue, not before it."""
+        task, origin, (extents, _) = self.task, self._origin(place), self._extents(place.cells)
+        starts, stops = self._inside(place)
+        strides = self.voxel_layout.strides
+        with task.loops(extents[:-1]) as row:
+            low, high = starts[-1] - origin[-1], stops[-1] - origin[-1]
+            for index, first, start, stop in zip(row[1:], origin[1:], starts[1:], stops[1:], strict=False):
+                coordinate = task.coerce(INDEX, index + first)
+                high = task.select((coordinate >= start) & (coordinate < stop), task.coerce(INDEX, high), 0)
+            pointer = task.offset(self.voxels, dot(row, strides[:-1]))
+            for begin, end in ((0, task.minimum(low, high)), (task.maximum(high, 0), extents[-1])):
+                with task.loop(begin * strides[-1], end * strides[-1], task.lanes) as offset:
+                    task.store(task.constant(task.vector, 0), task.offset(pointer, offset))
+        self.run(body, place, channels)
+
+    def run(self, body: Body, place: Place, channels: Channels, parts: Parts | None = None) -> None:
+        """Evaluates a body on the voxels of the box that lie inside the field."""
+        starts, stops = self._inside(place)
+        strides = self.voxel_layout.strides
+        pointer = self.task.offset(self.voxels, -(dot(self._origin(place), strides) + channels.start))
+        box = Box([starts[0], channels.start, *starts[1:]], [stops[0], channels.stop, *stops[1:]], channels.block)
+        emit_body(self.task, body, box, stage=Stage(pointer, (strides[0], 1, *strides[1:])), parts=parts)
+
+    def transform(self, matrices: Sequence[Matrix | None], place: Place, channels: Channels, to_slots: bool) -> None:
+        if not self.transformed:
+            return
+        task, voxel_strides = self.task, self.voxel_layout.strides
+        tile_strides = [stride * axis.tile for stride, axis in zip(voxel_strides, self.cuts, strict=True)]
+        vectors = (channels.count + (task.lanes - 1)) // task.lanes
+        with task.loops([*self._extents(place.cells)[1], vectors]) as index:
+            voxels = Grid(task.offset(self.voxels, dot(index, [*tile_strides, task.lanes])), voxel_strides[1:])
+            layout = self.slot_layout
+            slot = task.offset(self.slots, dot(index, [*layout.strides, layout.vector_stride]))
+            slots = Grid(slot, layout.position_strides)
+            emit_transform(task, matrices, voxels if to_slots else slots, slots, slots if to_slots else voxels)
+
+    def _extents(self, cells: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The voxels and the slots of so many cells, which are numbers or registers."""
+        pairs = list(zip(self.cuts, cells, strict=True))
+        if self.inputs:
+            return [axis.staged(n) for axis, n in pairs], [axis.input_slots(n) for axis, n in pairs]
+        return [n * axis.outputs_per_cell for axis, n in pairs], [n * axis.axis.spread for axis, n in pairs]
+
+    def _origin(self, place: Place) -> list[Index]:
+        pairs = zip(self.cuts, place.first_cells, strict=True)
+        if self.inputs:
+            return [first * axis.inputs_per_cell - axis.lead for axis, first in pairs]
+        return [first * axis.outputs_per_cell for axis, first in pairs]
+
+    def _inside(self, place: Place) -> tuple[list[Index], list[Index]]:
+        task, origin = self.task, self._origin(place)
+        ends = [first + extent for first, extent in zip(origin, self._extents(place.cells)[0], strict=True)]
+        return [task.maximum(first, 0) for first in origin], list(map(task.minimum, ends, self.lengths))
+
+
+def make_sides(task: Task, kernel: Tiled, gradient: bool) -> tuple[Side, Side]:
+    """The two sides, with their memory. Stages that are never needed together share it, to spare the cache."""
+    inputs, outputs = Side(task, kernel, inputs=True), Side(task, kernel, inputs=False)
+
+    def reserve(*layouts: Layout) -> Register:
+        return task.reserve(max(layout.floats for layout in layouts))
+
+    if not inputs.transformed:
+        inputs.voxels = inputs.slots = reserve(inputs.slot_layout)
+        outputs.voxels = outputs.slots = reserve(outputs.slot_layout)
+    elif gradient:
+        inputs.slots = reserve(inputs.slot_layout)
+        inputs.voxels = outputs.slots = reserve(inputs.voxel_layout, outputs.slot_layout)
+        outputs.voxels = reserve(outputs.voxel_layout)
+    else:
+        inputs.slots = outputs.voxels = reserve(inputs.slot_layout, outputs.voxel_layout)
+        inputs.voxels = outputs.slots = reserve(inputs.voxel_layout, outputs.slot_layout)
+    return inputs, outputs

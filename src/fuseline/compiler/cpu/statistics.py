@@ -1,0 +1,104 @@
+"""Sums and moments: each box accumulates its part in float64, and a kernel of its own merges the parts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fuseline.compiler.cpu.code import DOUBLE, FLOAT, INDEX, Index, Register, dot, unravel
+from fuseline.compiler.cpu.task import Task
+from fuseline.ir.graph import Statistic
+from fuseline.ir.kernels import Accumulate, Merge
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where the current box's parts go."""
+
+    box: Index
+    """The box's number within its sample."""
+    boxes_per_sample: int
+    samples_per_box: int
+    channels: int
+
+
+class Accumulator:
+    """A vector of running sums. Its lanes are channels, or else all belong to one channel."""
+
+    def __init__(self, task: Task, accumulation: Accumulate, first: Register, lanes_are_channels: bool) -> None:
+        self.task, self.accumulation, self.lanes_are_channels = task, accumulation, lanes_are_channels
+        self.wide = task.vector.of("double")
+        self.sum = task.variable(self.wide, 0)
+        self.squares = task.variable(self.wide, 0)
+        # Moments are taken about the box's first value, so a large mean cannot cancel the variance.
+        self.pivot = first if lanes_are_channels else task.first_lane(first)
+
+    def add(self, value: Register, mask: Register | None) -> None:
+        task, centred = self.task, self.accumulation.statistic is Statistic.MOMENTS
+        if centred:
+            value = value - self.pivot
+        if mask is not None:
+            value = task.select(mask, value, 0)
+        wide = task.convert("fpext", value, self.wide)
+        self.sum.set(self.sum.get() + wide)
+        if centred:
+            self.squares.set(task.multiply_add(wide, wide, self.squares.get()))
+
+    def write(self, parts: Parts, sample: Index, channel: Index, count: Index, mask: Register | None) -> None:
+        task, accumulation = self.task, self.accumulation
+        numbers = [self._across_lanes(self.sum.get())]
+        if accumulation.statistic is Statistic.MOMENTS:
+            size = task.splat(_to_double(task, count))
+            shift = numbers[0] / size
+            mean = task.convert("fpext", self.pivot, self.wide) + shift
+            numbers = [size, mean, self._across_lanes(self.squares.get()) - numbers[0] * shift]
+        row = sample if accumulation.per_sample else sample // parts.samples_per_box
+        first = (row * parts.boxes_per_sample + parts.box) * len(numbers) * parts.channels + channel
+        for index, number in enumerate(numbers):
+            address = task.offset(task.argument(accumulation.argument), first + index * parts.channels, DOUBLE)
+            if self.lanes_are_channels:
+                task.store(number, address, mask)
+            else:
+                task.store(task.assign(DOUBLE, f"extractelement {number}, i32 0"), address)
+
+    def _across_lanes(self, sums: Register) -> Register:
+        if self.lanes_are_channels:
+            return sums
+        task = self.task
+        return task.splat(
+            task.call(DOUBLE, f"llvm.vector.reduce.fadd.{sums.type.suffix}", task.constant(DOUBLE, 0), sums)
+        )
+
+
+def generate_merge(task: Task, kernel: Merge) -> None:
+    channels, numbers = kernel.channels, kernel.statistic.partials
+    sample, group = unravel(task.index, [channels // kernel.group])
+    first_channel = group * kernel.group
+    samples: Index = task.batch if kernel.over_batch else 1
+    rows = (samples + (kernel.samples_per_part - 1)) // kernel.samples_per_part
+    source = task.offset(
+        task.argument(0), sample * kernel.boxes_per_sample * numbers * channels + first_channel, DOUBLE
+    )
+
+    def total(term: Callable[..., Register]) -> Register:
+        result = task.variable(DOUBLE, 0)
+        with task.loops([rows * kernel.boxes_per_sample, kernel.group]) as (part, member):
+            address = task.offset(source, part * numbers * channels + member, DOUBLE)
+            loaded = (task.load(DOUBLE, task.offset(address, index * channels, DOUBLE)) for index in range(numbers))
+            result.set(result.get() + term(*loaded))
+        return result.get()
+
+    count = _to_double(task, samples * kernel.voxels * kernel.group)
+    if kernel.statistic is Statistic.TOTAL:
+        whole = total(lambda part: part)
+        results = [whole, whole / count]
+    else:
+        mean = total(lambda size, centre, _: size * centre) / count
+        squares = total(lambda size, centre, spread: spread + size * (centre - mean) * (centre - mean))
+        results = [mean, squares / count, squares / (count - 1)]
+    with task.loop(0, kernel.group) as member:
+        for index, (result, strides) in enumerate(zip(results, kernel.result_strides, strict=True)):
+            address = task.offset(task.argument(1 + index), dot([sample, first_channel + member], strides))
+            task.store(task.convert("fptrunc", result, FLOAT), address)
+
+
+def _to_double(task: Task, number: Index) -> Register:
+    return task.convert("sitofp", task.coerce(INDEX, number), DOUBLE)

@@ -1,0 +1,1 @@
+"""The way in from PyTorch: capture, ATen to IR, and fallbacks."""

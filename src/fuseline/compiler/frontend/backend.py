@@ -1,0 +1,129 @@
+"""The `torch.compile` backend: AOTAutograd gives us forward and backward as one graph, and we plan both."""
+
+import operator
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional
+
+from fuseline import torch_internals
+from fuseline.compiler.cpu.runner import Runner, record
+from fuseline.compiler.driver import compile_graph, current_options
+from fuseline.compiler.frontend.lowering import DeclinedError, Lowering
+from fuseline.compiler.frontend.rules import RULES
+from fuseline.compiler.frontend.symbolic import PerSignature, is_symbolic
+from fuseline.ir.graph import External, Value
+from fuseline.ir.program import Fallback
+
+_RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
+_instance_norm = functional.instance_norm
+
+
+def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    for node in module.graph.find_nodes(op="call_function", target=_instance_norm):
+        node.target = _instance_norm_as_group_norm
+    module.recompile()
+    compilers: dict[str, Any] = {"inference": _compile_inference, "half": _compile_half, "partition": _partition}
+    if is_symbolic(module):
+        return PerSignature(module, partial(torch_internals.trace_on_first_call, **compilers))
+    return torch_internals.trace_both_passes(module, example_inputs, **compilers)
+
+
+def _instance_norm_as_group_norm(
+    input: torch.Tensor,
+    running_mean: torch.Tensor | None = None,
+    running_var: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """PyTorch traces instance norm as a batch norm between two reshapes, which would rule out channels-last."""
+    if input.is_cpu and input.dtype == torch.float32 and input.numel():
+        if not use_input_stats:
+            return functional.batch_norm(
+                input, running_mean, running_var, weight, bias, False, momentum, eps
+            ).contiguous()
+        if running_mean is None and running_var is None:
+            return torch.group_norm(input, input.shape[1], weight, bias, eps).contiguous()
+    return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def _compile_inference(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    try:
+        graph = Lowering(module, RULES).lower(forward_outputs=None)
+    except DeclinedError as declined:
+        return _left_to_pytorch(module, str(declined))
+    return torch_internals.boxed(compile_graph(graph, current_options()).forward)
+
+
+def _compile_half(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    if _RUNNER in module.meta:
+        return module.meta[_RUNNER]  # type: ignore[no-any-return]
+    return _left_to_pytorch(module, module.meta[_REASON])
+
+
+def _left_to_pytorch(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
+    instruction = Fallback(External("graph", reason, module), (), ())
+
+    def run(arguments: list[Any]) -> Any:
+        start = time.perf_counter()
+        results = module(*arguments)
+        record(instruction, time.perf_counter() - start)
+        return results
+
+    return torch_internals.boxed(run)
+
+
+def _partition(
+    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Backward is compiled lazily, too late to have a say in what forward saves. So both are planned here."""
+    placeholders = joint.graph.find_nodes(op="placeholder")
+    try:
+        graph = Lowering(joint, RULES).lower(num_fwd_outputs)
+    except DeclinedError as declined:
+        halves = torch_internals.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        for half in halves:
+            half.meta[_REASON] = str(declined)
+        return halves
+    compiled = compile_graph(graph, current_options())
+    results = torch_internals.tree_leaves(joint.graph.output_node().args)
+    values = (*graph.inputs, *graph.output_gradients, *graph.outputs, *graph.input_gradients)
+    pairs = zip(values, (*placeholders, *results), strict=True)
+    examples = {value: node.meta["val"] for value, node in pairs if value is not None}
+    for value in compiled.plan.saved:
+        if value not in examples:
+            like = placeholders[0].meta["val"]
+            examples[value] = like.new_empty_strided(value.shape, value.strides, dtype=value.dtype)
+    return _as_module(compiled.forward, examples), _as_module(compiled.backward, examples)
+
+
+def _as_module(runner: Runner, examples: dict[Value, torch.Tensor]) -> fx.GraphModule:
+    """One call to the runner, as the FX graph from which AOTAutograd reads a pass's inputs and outputs."""
+    graph = fx.Graph()
+
+    def described(node: fx.Node, value: Value) -> fx.Node:
+        node.meta["val"] = examples[value]
+        return node
+
+    def run(*arguments: Any) -> list[Any]:
+        return runner(list(arguments))
+
+    inputs = [described(graph.placeholder(f"input_{index}"), v) for index, v in enumerate(runner.program.inputs)]
+    call = graph.call_function(run, tuple(inputs))
+    graph.output(
+        [
+            None if value is None else described(graph.call_function(operator.getitem, (call, index)), value)
+            for index, value in enumerate(runner.program.outputs)
+        ]
+    )
+    module = fx.GraphModule(torch.nn.Module(), graph)
+    # As a function, which survives the deep copy that AOTAutograd makes of the module.
+    module.meta[_RUNNER] = torch_internals.boxed(runner)
+    return module

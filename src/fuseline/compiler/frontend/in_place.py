@@ -1,0 +1,126 @@
+"""`compile` and `uncompile`: they swap a model's `forward` and leave everything else about it alone."""
+
+import functools
+import warnings
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.overrides import handle_torch_function
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fuseline import torch_internals
+from fuseline.compiler.cpu.runner import Event, recording
+from fuseline.compiler.frontend.backend import backend
+from fuseline.ir.kernels import Correlate
+from fuseline.ir.program import Fallback, Launch
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# Kept off the model, so that copying or pickling it never meets compiled code.
+_compiled = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def compile(model: Model) -> Model:
+    """Makes `model` run through Fuseline's kernels, in training and in inference, and returns it.
+
+    The model is changed in place. Its class, parameters and `state_dict` keys stay as they are. Kernels are
+    generated on the first call with each input shape, and operators that have none run in PyTorch.
+
+    A deep copy is compiled too, and uses its own weights. An unpickled model comes back uncompiled.
+    """
+    _require_module(model, "compile")
+    own = vars(model).get("forward")
+    if own is not None and not _is_compiled(model) and own != MethodType(type(model).forward, model):
+        raise ValueError(
+            f"compile: this {type(model).__name__} has had its forward replaced by {own!r}, which would be lost; "
+            'use torch.compile(model, backend="fuseline") instead'
+        )
+
+    # A bound method is what `deepcopy` binds anew to the copy, and what `pickle` stores by name alone.
+    @functools.wraps(type(model).forward, assigned=("__doc__",), updated=())
+    def forward(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_internals.is_under_transform():  # type: ignore[attr-defined,no-untyped-call]
+            return type(self).forward(self, *arguments, **keywords)
+        return _call(self, arguments, keywords)
+
+    forward.is_fuseline = True  # type: ignore[attr-defined]
+    model.forward = MethodType(forward, model)
+    return model
+
+
+def uncompile(model: Model) -> Model:
+    """Undoes `compile`, and returns the model. A model that is not compiled stays as it is."""
+    _require_module(model, "uncompile")
+    if _is_compiled(model):
+        del model.forward
+        _compiled.pop(model, None)
+    return model
+
+
+def _require_module(model: object, caller: str) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(
+            f"{caller}: expected a torch.nn.Module that is not TorchScript, got {type(model).__name__}; "
+            'for a function, use torch.compile(function, backend="fuseline")'
+        )
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    return hasattr(vars(model).get("forward"), "is_fuseline")
+
+
+def _trampoline(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return type(model).forward(model, *arguments, **keywords)
+
+
+def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if subclassed := [leaf for leaf in torch_internals.tree_leaves((arguments, keywords)) if _is_subclassed(leaf)]:
+        # Tracing cannot see through such tensors. Passing the model off as one operator lets their class wrap
+        # the results in its own way, which for MONAI's carries the metadata along.
+        def forward(*arguments: Any, **keywords: Any) -> Any:
+            plain = torch_internals.tree_map_only(
+                _is_subclassed, lambda t: t.as_subclass(torch.Tensor), (arguments, keywords)
+            )
+            return _call(model, *plain)
+
+        return handle_torch_function(forward, subclassed, *arguments, **keywords)
+    with torch_internals.capture_settings():
+        if model in _compiled:
+            return _compiled[model](model, arguments, keywords)
+        # Dynamo keeps its traces on the code object, so each model needs its own.
+        trampoline = FunctionType(_trampoline.__code__.replace(), globals())
+        _compiled[model] = torch.compile(trampoline, backend=backend, dynamic=False)
+        before = torch_internals.graph_breaks()
+        with recording() as events:
+            result = _compiled[model](model, arguments, keywords)
+    breaks = [reason for reason, count in torch_internals.graph_breaks().items() if count > before.get(reason, 0)]
+    if breaks:
+        _warn_of_uncaptured_layers(model, events, breaks[0])
+    return result
+
+
+def _is_subclassed(value: Any) -> bool:
+    """True for subclasses that only dress up a plain tensor. Those that hold their data elsewhere can be traced."""
+    kind = type(value)
+    if not issubclass(kind, torch.Tensor) or kind is torch.Tensor or issubclass(kind, nn.Parameter):
+        return False
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _warn_of_uncaptured_layers(model: nn.Module, events: list[Event], reason: str) -> None:
+    layers = sum(isinstance(module, _CONVOLUTIONS) for module in model.modules())
+    captured = sum(
+        (isinstance(instruction, Launch) and isinstance(instruction.kernel, Correlate))
+        or (isinstance(instruction, Fallback) and instruction.operation.name == "aten.convolution")
+        for instruction in (event.instruction for event in events)
+    )
+    if captured < layers:
+        warnings.warn(
+            f"Fuseline saw {captured} of the {layers} convolutions in this {type(model).__name__}, because PyTorch "
+            f"could not trace all of it ({reason.strip().splitlines()[0]}). The rest runs at PyTorch's speed. "
+            "Run with TORCH_LOGS=graph_breaks to find the line.",
+            stacklevel=2,
+        )

@@ -1,0 +1,231 @@
+"""From an ATen graph to ours. An operator with no rule, or one that its rule declines, is left to PyTorch."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuseline import torch_internals
+from fuseline.ir.builder import Builder
+from fuseline.ir.graph import RANK, External, Graph, Shape, Value
+from fuseline.ir.layout import as_field
+from fuseline.ir.normalization import Statistics
+
+Fields = Value | Sequence[Value | None]
+Rule = Callable[..., Fields]
+"""Takes the `Lowering` and the operator's own arguments. A result that it leaves as None is never made, unless
+something asks for it: PyTorch then runs the operator too."""
+
+
+class DeclinedError(Exception):
+    """Says why an operator, or a whole graph, stays with PyTorch."""
+
+
+class Lowering:
+    """Each FX node is known as a field, as a tensor, or both. Either form is made from the other on demand,
+    which is why layouts are converted only where our kernels and PyTorch meet."""
+
+    def __init__(self, module: fx.GraphModule, rules: Mapping[Any, Rule]) -> None:
+        self.module, self.rules = module, rules
+        self.builder = Builder()
+        self.node: fx.Node
+        """The one being lowered."""
+        self.statistics: dict[fx.Node, Statistics] = {}
+        """Of each group norm, for its backward."""
+        self.channel_sums: dict[Value, Value] = {}
+        """Sums over batch and voxels that are known without adding anything up."""
+        self._fields: dict[fx.Node, Fields] = {}
+        self._tensors: dict[fx.Node, Value] = {}
+        self._tuples: dict[fx.Node, list[Value | None]] = {}
+
+    def field(self, node: fx.Node, rank: int | None = None) -> Value:
+        """The node as a field, broadcast to `rank` axes."""
+        example = example_of(node)
+        _require_field(example)
+        shape = as_field((1,) * (0 if rank is None else rank - example.dim()) + tuple(example.shape))
+        known = self._fields.get(node)
+        if isinstance(known, Value) and known.shape == shape:
+            return known
+        return self.builder.field(self.tensor(node), rank)
+
+    def optional_field(self, node: fx.Node | None) -> Value | None:
+        return None if node is None else self.field(node)
+
+    def any_field(self, node: fx.Node) -> Value:
+        """The node as a field, with its unit axes wherever they happen to be."""
+        known = self._fields.get(node)
+        return known if isinstance(known, Value) else self.field(node)
+
+    @property
+    def result_shape(self) -> Shape:
+        return tuple(example_of(self.node).shape)
+
+    def tensor(self, node: fx.Node) -> Value:
+        """The node as a tensor with the strides that eager execution gives it."""
+        if node not in self._tensors:
+            field = self._fields.get(node)
+            if isinstance(field, Value) and not _is_view(node):
+                example = example_of(node)
+                self._tensors[node] = self.builder.export(field, example.shape, example.stride())
+            elif node.target is operator.getitem:
+                source, index = node.args
+                assert isinstance(source, fx.Node)
+                if source not in self._tuples:
+                    self._fall_back(source, "a result is needed that the fused form does not make")
+                self._tensors[node] = self._tuples[source][index]  # type: ignore[index,assignment]
+            else:
+                self._fall_back(node, "a view, which moves no data")
+        return self._tensors[node]
+
+    def lower(self, forward_outputs: int | None) -> Graph:
+        """`forward_outputs` says how many of a joint graph's results are forward's. The rest are gradients."""
+        nodes = list(self.module.graph.nodes)
+        for node in nodes:
+            _require_static(node)
+        results = torch_internals.tree_leaves(nodes[-1].args)
+        split = len(results) if forward_outputs is None else forward_outputs
+        placeholders = [node for node in nodes if node.op == "placeholder"]
+        tangents = [node for node in placeholders if forward_outputs is not None and "tangent" in str(node.target)]
+        primals = [node for node in placeholders if node not in tangents]
+        late = _backward_nodes(nodes, tangents, results[:split]) if forward_outputs is not None else set()
+        for node in placeholders:
+            self._tensors[node] = self._declare(example_of(node))
+        ends = []
+        for backward, wanted in ((False, results[:split]), (True, results[split:])):
+            self.builder.backward = backward
+            for node in nodes:
+                if node.op in ("call_function", "get_attr") and (node in late) == backward:
+                    self._lower_node(node)
+            ends.append(tuple(None if node is None else self.tensor(node) for node in wanted))
+
+        # Eager backward would not notice a change to these, so ours must not either.
+        exposed = [node for node in primals if not isinstance(example_of(node), torch.nn.Parameter)] + results[:split]
+        volatile = _memory(exposed) - _memory([source for node in late for source in node.all_input_nodes])
+        return Graph(
+            inputs=tuple(self._tensors[node] for node in primals),
+            nodes=tuple(self.builder.nodes),
+            outputs=ends[0],
+            output_gradients=tuple(self._tensors[node] for node in tangents),
+            input_gradients=ends[1],
+            volatile=frozenset(value for node, value in self._tensors.items() if _memory([node]) & volatile),
+        )
+
+    def _lower_node(self, node: fx.Node) -> None:
+        self.node = node
+        if node.op == "get_attr":
+            if isinstance(constant := self._attribute(node), torch.Tensor):
+                self._tensors[node] = self._declare(constant)
+                self.builder.external(
+                    External("constant", "a stored tensor", lambda: [constant]), [], [self._tensors[node]]
+                )
+        elif node.target is operator.getitem:
+            source, index = node.args
+            fields = self._fields.get(source)  # type: ignore[arg-type]
+            if isinstance(fields, Sequence) and (field := fields[index]):  # type: ignore[index]
+                self._fields[node] = field
+        else:
+            try:
+                self._fields[node] = self._apply_rule(node)
+            except DeclinedError as declined:
+                if not _is_view(node):
+                    self._fall_back(node, str(declined))
+
+    def _apply_rule(self, node: fx.Node) -> Fields:
+        if node.target not in self.rules:
+            raise DeclinedError("there is no kernel for this operator")
+        fields = self.rules[node.target](self, *node.args, **node.kwargs)
+        examples = torch_internals.tree_leaves(node.meta["val"])
+        for field, example in zip([fields] if isinstance(fields, Value) else fields, examples, strict=True):
+            if field is not None and example is not None:
+                _require_field(example)
+        return fields
+
+    def _fall_back(self, node: fx.Node, reason: str) -> None:
+        constants = {source: self._attribute(source) for source in node.all_input_nodes if source.op == "get_attr"}
+        sources = [source for source in node.all_input_nodes if source not in constants]
+        example = node.meta.get("val")
+        several = isinstance(example, Sequence)
+        values = [None if e is None else self._declare(e) for e in (example if several else [example])]  # type: ignore[union-attr]
+        call = _caller(node, sources, constants, several, [value is not None for value in values])
+        name = str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
+        operation = External(name, reason, call, has_effect=node.is_impure())
+        self.builder.external(operation, [self.tensor(source) for source in sources], filter(None, values))
+        if several:
+            self._tuples[node] = values
+        elif values[0]:
+            self._tensors[node] = values[0]
+
+    def _declare(self, example: torch.Tensor) -> Value:
+        return self.builder.tensor(example.shape, example.stride(), example.dtype)
+
+    def _attribute(self, node: fx.Node) -> Any:
+        return operator.attrgetter(str(node.target))(self.module)
+
+
+def example_of(node: fx.Node) -> torch.Tensor:
+    example: torch.Tensor = node.meta["val"]
+    return example
+
+
+def _caller(
+    node: fx.Node, sources: list[fx.Node], constants: dict[fx.Node, Any], several: bool, kept: list[bool]
+) -> Callable[..., Sequence[Any]]:
+    def call(*tensors: torch.Tensor) -> Sequence[Any]:
+        known = constants | dict(zip(sources, tensors, strict=True))
+        arguments, keywords = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+        result = node.target(*arguments, **keywords)  # type: ignore[operator]
+        return [item for item, keep in zip(result if several else [result], kept, strict=True) if keep]
+
+    return call
+
+
+def _is_view(node: fx.Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
+def _require_field(example: torch.Tensor) -> None:
+    if example.device.type != "cpu":
+        raise DeclinedError(f"the kernels run on the CPU, and a tensor is on {example.device}")
+    if example.dtype != torch.float32:
+        raise DeclinedError(f"the kernels take float32, and a tensor is {example.dtype}")
+    if example.dim() > RANK or example.numel() == 0:
+        raise DeclinedError(f"the kernels take one to five axes, none empty, and a tensor is {tuple(example.shape)}")
+
+
+def _require_static(node: fx.Node) -> None:
+    if node.op in ("output", "get_attr"):
+        results = torch_internals.tree_leaves(node.args)
+        if not all(result is None or isinstance(result, fx.Node) for result in results):
+            raise DeclinedError("the graph returns something other than tensors")
+        return
+    if torch_internals.mutates(node.target) or getattr(node.target, "__name__", "") == "with_effects":
+        raise DeclinedError(f"{node.target} has an effect whose order matters")
+    example = node.meta.get("val")
+    for item in example if isinstance(example, Sequence) else [example]:
+        if item is None and node.op != "placeholder":
+            continue
+        if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
+            raise DeclinedError(f"{node.name} is not a dense tensor")
+        if not all(isinstance(number, int) for number in (*item.shape, *item.stride())):
+            raise DeclinedError(f"the shape of {node.name} depends on the data")
+
+
+def _backward_nodes(nodes: list[fx.Node], tangents: list[fx.Node], outputs: list[fx.Node | None]) -> set[fx.Node]:
+    needed = set(outputs)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    late = set(tangents)
+    for node in nodes[:-1]:
+        if node not in needed and (
+            torch_internals.is_tagged_backward(node) or not late.isdisjoint(node.all_input_nodes)
+        ):
+            late.add(node)
+    return late
+
+
+def _memory(nodes: Sequence[fx.Node | None]) -> set[int]:
+    examples = (node.meta.get("val") for node in nodes if node is not None)
+    return {torch_internals.memory_identity(example) for example in examples if isinstance(example, torch.Tensor)}

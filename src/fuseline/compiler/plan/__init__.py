@@ -1,0 +1,1 @@
+"""Passes from a graph to programs of kernels: layout, fusion, algorithm and buffers."""

@@ -1,0 +1,64 @@
+"""What a kernel evaluates to get a value: the elementwise nodes between it and the stored values behind it."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from fuseline.ir.graph import CHANNEL, ChannelSlice, Concatenate, Elementwise, Graph, Node, Value
+
+
+@dataclass(frozen=True)
+class Expression:
+    nodes: tuple[Node, ...]
+    """In the graph's order."""
+    leaves: tuple[Value, ...]
+    """What is read from memory, or from the kernel's own anchor."""
+    shifted: frozenset[Value]
+    """The leaves that are read at other channels than the result's."""
+    breaks: tuple[int, ...]
+    """The channels at which the expression passes from one concatenated piece to the next."""
+
+
+class Expressions:
+    """A view of a graph under a choice of which elementwise values are stored."""
+
+    def __init__(self, graph: Graph, stored: Set[Value]) -> None:
+        self.graph, self.stored = graph, stored
+
+    def is_inlined(self, value: Value) -> bool:
+        return isinstance(self.graph.producers[value].operation, Elementwise) and value not in self.stored
+
+    def reading(self, value: Value) -> Expression:
+        """What it takes to use the value."""
+        return self.computing(value) if self.is_inlined(value) else Expression((), (value,), frozenset(), ())
+
+    def computing(self, root: Value) -> Expression:
+        """What it takes to make the value, whether or not it is then stored."""
+        nodes, leaves, pending = {self.graph.producers[root]}, set(), list(self.graph.producers[root].inputs)
+        while pending:
+            value = pending.pop()
+            node = self.graph.producers[value]
+            if not self.is_inlined(value):
+                leaves.add(value)
+            elif node not in nodes:
+                nodes.add(node)
+                pending.extend(node.inputs)
+        ordered = sorted(nodes, key=self.graph.order.__getitem__)
+        shifted: set[Value] = set()
+        for node in reversed(ordered):
+            if isinstance(node.operation, Concatenate | ChannelSlice) or node.output in shifted:
+                shifted.update(node.inputs)
+        numbered = tuple(sorted(leaves, key=lambda value: value.number))
+        return Expression(tuple(ordered), numbered, frozenset(shifted & leaves), _breaks(ordered))
+
+
+def _breaks(nodes: list[Node]) -> tuple[int, ...]:
+    known: dict[Value, set[int]] = {}
+    for node in nodes:
+        start = -node.operation.start if isinstance(node.operation, ChannelSlice) else 0
+        found = set()
+        for value in node.inputs:
+            found.update(start + channel for channel in (0, *known.get(value, ())))
+            if isinstance(node.operation, Concatenate):
+                start += value.shape[CHANNEL]
+        known[node.output] = {channel for channel in found if 0 < channel < node.output.shape[CHANNEL]}
+    return tuple(sorted(known[nodes[-1].output]))

@@ -1,0 +1,217 @@
+"""Turns groups into instructions: lays out each stored value and describes each kernel."""
+
+from collections.abc import Set
+from dataclasses import replace
+from itertools import count
+from math import prod
+
+import torch
+
+from fuseline.compiler.plan.bodies import BodyWriter, Partial, Placement, Signature
+from fuseline.compiler.plan.expressions import Expressions
+from fuseline.compiler.plan.fusion import Group
+from fuseline.compiler.plan.schedule import Scheduler
+from fuseline.compiler.plan.simplify import feeding_convolutions
+from fuseline.compiler.plan.sweeps import Walk, choose_walk
+from fuseline.ir.graph import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    WIDTH,
+    Convolve,
+    External,
+    Graph,
+    Node,
+    Reduce,
+    Shape,
+    Statistic,
+    Value,
+    View,
+    WeightGradient,
+    Window,
+)
+from fuseline.ir.kernels import Access, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled, Unpack
+from fuseline.ir.layout import ceil_divide, channels_last, dense_strides, round_up, significant
+from fuseline.ir.program import Alias, Fallback, Instruction, Launch
+from fuseline.ir.tiling import Axis, Convolution
+from fuseline.perf.convolution import gradient_shares
+from fuseline.perf.machine import Machine
+
+
+class InstructionWriter:
+    """Takes groups in the order in which they run."""
+
+    def __init__(
+        self, graph: Graph, stored: Set[Value], groups: list[Group], machine: Machine, scheduler: Scheduler
+    ) -> None:
+        self.graph, self.machine, self.scheduler = graph, machine, scheduler
+        self.expressions = Expressions(graph, stored)
+        self.instructions: list[Instruction] = []
+        self._numbers = count(1 + max((value.number for value in graph.users), default=0))
+        self._read = {value for group in groups for value in group.reads}
+        self._feeding_convolutions = feeding_convolutions(graph)
+        self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
+        self._aliased: set[Value] = set()
+        self._placements = {
+            value: Placement(graph.base(value), significant(value.shape, value.strides))
+            for value in graph.users
+            if value.strides is not None
+        }
+
+    def write(self, group: Group) -> None:
+        if group.anchor is None:
+            self._sweep(group)
+            return
+        match group.anchor.operation:
+            case External() as operation:
+                inputs = tuple(map(self.tensor, group.anchor.inputs))
+                self.instructions.append(Fallback(operation, inputs, group.anchor.outputs))
+            case Reduce() as operation:
+                self._merge(group.anchor, operation)
+            case Convolve() as operation:
+                self._correlate(group, group.anchor, operation)
+            case WeightGradient(window):
+                self._weight_gradient(group.anchor, window)
+
+    def tensor(self, value: Value) -> Value:
+        """Kernels see through views, so one becomes a tensor only when PyTorch needs it."""
+        node = self.graph.producers.get(value)
+        if node and isinstance(node.operation, View) and value not in self._aliased:
+            self._aliased.add(value)
+            self.instructions.append(Alias((self.graph.base(value),), (value,)))
+        return value
+
+    def _sweep(self, group: Group) -> None:
+        shape = group.shape
+        assert shape is not None
+        for value in group.stores:
+            if value in self._feeding_convolutions and not value.is_mask:
+                self._place(value)
+        settled = [self._placements[v].strides for v in (*group.reads, *group.stores) if v in self._placements]
+        walk = choose_walk(shape, settled, self.machine)
+        box, channel_block = walk.box(self.machine.target.lanes)
+        kernel = Sweep(shape[CHANNEL], walk.extent, box, channel_block, walk.vector_axis, ())
+        writer = BodyWriter(self.expressions, self._placements, Signature(), walk.restride)
+        body, outputs = self._epilogue(group, writer, walk, box[0], kernel.boxes_per_sample)
+        self._launch(replace(kernel, body=body), writer.signature, outputs, shape[BATCH])
+
+    def _epilogue(
+        self, group: Group, writer: BodyWriter, walk: Walk, samples_per_box: int, boxes_per_sample: int
+    ) -> tuple[Body, list[Value]]:
+        shape, anchor = walk.shape, group.anchor.output if group.anchor else None
+        raw = [anchor] if anchor and (anchor in self._read or anchor.strides is not None) else []
+        stores = [*raw, *group.stores]
+        outputs = [self._place(value, walk).buffer for value in stores]
+        partials = []
+        for operand, statistic in group.statistics:
+            operations = [user.operation for user in self.graph.users[operand]]
+            per_sample = any(
+                isinstance(o, Reduce) and o.statistic is statistic and not o.over_batch for o in operations
+            )
+            samples = 1 if per_sample else samples_per_box
+            sizes = (ceil_divide(shape[BATCH], samples), boxes_per_sample, statistic.partials, shape[CHANNEL])
+            buffer = self._buffer(sizes, torch.float64)
+            partials.append(Partial(operand, statistic, buffer, per_sample))
+            merge = Merge(statistic, shape[CHANNEL], prod(shape[DEPTH:]), boxes_per_sample, samples)
+            self._merges[operand, statistic] = buffer, merge
+            outputs.append(buffer)
+        return writer.epilogue((0, *(group.breaks or ()), shape[CHANNEL]), anchor, stores, partials), outputs
+
+    def _merge(self, node: Node, operation: Reduce) -> None:
+        parts, kernel = self._merges[node.inputs[0], operation.statistic]
+        results = [self._place(value).buffer for value in node.outputs]
+        strides = tuple(self._placements[value].strides[:DEPTH] for value in node.outputs)
+        kernel = replace(kernel, over_batch=operation.over_batch, group=operation.group, result_strides=strides)
+        self._launch(kernel, _signature(parts, *results), results, node.inputs[0].shape[BATCH])
+
+    def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
+        (x, weight), result = node.inputs, node.output
+        convolution, steps = _convolution(x.shape, result.shape, operation.window, operation.transposed)
+        batch = x.shape[BATCH]
+        schedule = self.scheduler(convolution, batch, False, self.machine)
+        tiled = Tiled(convolution, schedule, self.machine.target.lanes)
+
+        filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
+        access = Access(0, placement.strides)
+        if operation.transposed:
+            inputs, outputs, *taps = placement.strides
+            last = sum((size - 1) * stride for size, stride in zip(operation.window.kernel, taps, strict=True))
+            access = Access(0, (outputs, inputs, *(-stride for stride in taps)), last)
+        self._launch(Pack(tiled.filters, access), _signature(placement.buffer, filters), [filters], 1)
+
+        signature = _signature(filters)
+        writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
+        prologue = self._prologue(x, signature, steps)
+        epilogue, written = self._epilogue(group, writer, walk, schedule.box[0], tiled.boxes_per_sample)
+        self._launch(Correlate(convolution, schedule, tiled.lanes, prologue, epilogue), signature, written, batch)
+
+    def _weight_gradient(self, node: Node, window: Window) -> None:
+        x, gradient = node.inputs
+        convolution, steps = _convolution(x.shape, gradient.shape, window, transposed=False)
+        batch = x.shape[BATCH]
+        schedule = self.scheduler(convolution, batch, True, self.machine)
+        tiled = Tiled(convolution, schedule, self.machine.target.lanes)
+        shares = gradient_shares(tiled.boxes(batch), tiled.input_blocks * tiled.output_blocks, self.machine.threads)
+        sums = self._buffer((shares, tiled.filters.elements))
+        signature = _signature(sums)
+        prologues = self._prologue(x, signature, steps), self._prologue(gradient, signature, (1, 1, 1))
+        self._launch(
+            CorrelateGradient(convolution, schedule, tiled.lanes, *prologues), signature, [sums], batch, shares
+        )
+        placement = self._place(node.output)
+        unpack = Unpack(tiled.filters, Access(1, placement.strides))
+        self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], shares)
+
+    def _prologue(self, value: Value, signature: Signature, steps: Shape) -> Body:
+        def restride(strides: Shape) -> Shape:
+            return (*strides[:DEPTH], *map(int.__mul__, strides[DEPTH:], steps))
+
+        return BodyWriter(self.expressions, self._placements, signature, restride).prologue(value)
+
+    def _place(self, value: Value, walk: Walk | None = None) -> Placement:
+        """Lays a value out, unless that is settled: along the vectors of the kernel that writes it."""
+        if value not in self._placements:
+            planar = walk is not None and walk.vector_axis == WIDTH
+            if value.is_mask:
+                assert walk is not None
+                self._placements[value] = self._place_bits(walk)
+            else:
+                strides = dense_strides(value.shape) if planar else channels_last(value.shape)
+                self._placements[value] = Placement(replace(value, strides=strides), significant(value.shape, strides))
+        return self._placements[value]
+
+    def _place_bits(self, walk: Walk) -> Placement:
+        """Each vector gets a word of its own, so the axis along the vectors is padded to whole ones."""
+        lanes, padded = self.machine.target.lanes, [*walk.shape[:DEPTH], *walk.extent]
+        padded[walk.vector_axis] = round_up(padded[walk.vector_axis], lanes)
+        strides = dense_strides(padded) if walk.vector_axis == WIDTH else channels_last(tuple(padded))
+        if walk.flat:
+            strides = (*strides[:DEPTH], *(strides[WIDTH] * stride for stride in dense_strides(walk.shape[DEPTH:])))
+        buffer = self._buffer((prod(padded) // lanes,), torch.int16 if lanes > 8 else torch.uint8)
+        return Placement(buffer, significant(walk.shape, strides), packed=True)
+
+    def _buffer(self, shape: Shape, dtype: torch.dtype = torch.float32) -> Value:
+        return Value(next(self._numbers), shape, dtype, dense_strides(shape))
+
+    def _launch(self, kernel: Kernel, signature: Signature, outputs: list[Value], batch: int, shares: int = 1) -> None:
+        launch = Launch(kernel, tuple(signature.positions), tuple(outputs), batch, shares * kernel.tasks(batch))
+        self.instructions.append(launch)
+
+
+def _signature(*buffers: Value) -> Signature:
+    return Signature({buffer: position for position, buffer in enumerate(buffers)})
+
+
+def _convolution(source: Shape, result: Shape, window: Window, transposed: bool) -> tuple[Convolution, Shape]:
+    """Also returns the step at which each axis of the source is read."""
+    axes, steps = [], []
+    geometry = zip(source[DEPTH:], result[DEPTH:], window.kernel, window.stride, window.padding, strict=True)
+    for inputs, outputs, taps, stride, padding in geometry:
+        # A strided axis with one tap is a dense one on every n-th input, and the rest need not be staged.
+        skips = taps == 1 and padding == 0 and not transposed
+        steps.append(stride if skips else 1)
+        if transposed:
+            axes.append(Axis(inputs, outputs, taps, spread=stride, padding=taps - 1 - padding))
+        else:
+            axes.append(Axis(outputs, outputs) if skips else Axis(inputs, outputs, taps, stride, padding=padding))
+    return Convolution(source[CHANNEL], result[CHANNEL], tuple(axes)), tuple(steps)

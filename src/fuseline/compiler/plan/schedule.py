@@ -1,0 +1,146 @@
+"""Chooses each convolution's algorithm and blocking: the schedule that the cost function likes best."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from itertools import product
+from math import prod
+
+from fuseline.ir.graph import Shape
+from fuseline.ir.kernels import ROW_GROUP
+from fuseline.ir.layout import ceil_divide, round_up
+from fuseline.ir.tiling import Axis, Convolution, Schedule, cuts
+from fuseline.perf.convolution import correlate_work, gradient_work
+from fuseline.perf.cost import seconds
+from fuseline.perf.machine import Machine
+
+# Tiles beyond 4 lose too many digits in float32.
+WINOGRAD_TILES = {3: (2, 4)}
+# How many tiles get the full search, after a first look at all of them.
+FINALISTS = 4
+MOST_VECTORS = 4
+
+
+class Space:
+    """The valid schedules of one convolution under one Winograd tile."""
+
+    def __init__(self, convolution: Convolution, batch: int, gradient: bool, tile: Shape, machine: Machine) -> None:
+        self.convolution, self.batch, self.gradient, self.tile, self.machine = (
+            convolution,
+            batch,
+            gradient,
+            tile,
+            machine,
+        )
+        self.cuts = cuts(convolution, tile)
+        self.cells = (batch, *(axis.cells for axis in self.cuts))
+        lanes = machine.target.lanes
+        input_groups = ceil_divide(convolution.input_channels, ROW_GROUP)
+        output_vectors = ceil_divide(convolution.output_channels, lanes)
+        self.options = (
+            *map(_pieces, self.cells),
+            tuple(range(1, min(MOST_VECTORS, output_vectors) + 1)),
+            _pieces(input_groups) if gradient else (input_groups,),
+            _pieces(output_vectors),
+        )
+        """Box sizes along four axes, then vectors, input block in row groups, and output block in vectors."""
+        self._seconds: dict[Shape, float] = {}
+
+    def schedule(self, point: Shape) -> Schedule:
+        *box, vectors, input_groups, output_vectors = (o[i] for o, i in zip(self.options, point, strict=True))
+        target, channels = self.machine.target, self.convolution.input_channels
+        # Beside the sums: a register for each column, and one to broadcast into.
+        most_rows = (target.registers - vectors - 1) // vectors
+        if self.gradient:
+            rows = _gradient_rows(tuple(axis.taps for axis in self.cuts), channels, most_rows, target.lanes)
+        else:
+            rows = _correlate_rows(tuple(box), most_rows)
+            box = list(map(round_up, box, rows))
+        input_block = min(input_groups * ROW_GROUP, channels)
+        return Schedule(
+            self.tile, tuple(box), rows, vectors, input_block, round_up(output_vectors, vectors) * target.lanes
+        )
+
+    def seconds(self, point: Shape) -> float:
+        if point not in self._seconds:
+            count = gradient_work if self.gradient else correlate_work
+            work, tasks = count(self.convolution, self.batch, self.schedule(point), self.machine)
+            self._seconds[point] = seconds(work, self.machine, tasks, launches=2)
+        return self._seconds[point]
+
+    def start(self) -> Shape:
+        """All channels at once, and the best of ever larger, roughly cubic boxes."""
+        point, points = [0, 0, 0, 0, *(len(options) - 1 for options in self.options[4:])], []
+        while True:
+            points.append(tuple(point))
+            growing = [axis for axis in (3, 2, 1) if point[axis] + 1 < len(self.options[axis])]
+            if not growing and point[0] + 1 == len(self.options[0]):
+                return min(points, key=self.seconds)
+            axis = min(growing, key=lambda a: self.options[a][point[a]] * self.tile[a - 1], default=0)
+            point[axis] = min(point[axis] + 2, len(self.options[axis]) - 1)
+
+    def descend(self, point: Shape) -> Shape:
+        while (best := min(self._neighbours(point), key=self.seconds)) != point:
+            point = best
+        return point
+
+    def _neighbours(self, point: Shape) -> Iterator[Shape]:
+        """The point itself, any change of one option, and trades between two."""
+        yield point
+        for axis, options in enumerate(self.options):
+            for index in range(len(options)):
+                yield (*point[:axis], index, *point[axis + 1 :])
+        for up, down in product(range(len(point)), repeat=2):
+            if up != down and point[up] + 1 < len(self.options[up]) and point[down] > 0:
+                yield tuple(index + (axis == up) - (axis == down) for axis, index in enumerate(point))
+
+
+def spaces(convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool) -> list[Space]:
+    tiles = product(*(_tiles(axis) if winograd else (1,) for axis in convolution.axes))
+    return [Space(convolution, batch, gradient, tile, machine) for tile in tiles]
+
+
+Scheduler = Callable[[Convolution, int, bool, Machine], Schedule]
+"""Takes a convolution, its batch size, and whether this is its weight gradient."""
+
+
+@lru_cache(maxsize=1024)
+def choose_schedule(
+    convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool = True
+) -> Schedule:
+    starts = [(space, space.start()) for space in spaces(convolution, batch, gradient, machine, winograd)]
+    starts.sort(key=lambda start: start[0].seconds(start[1]))
+    ends = [(space, space.descend(point)) for space, point in starts[:FINALISTS]]
+    space, point = min(ends, key=lambda end: end[0].seconds(end[1]))
+    return space.schedule(point)
+
+
+def _tiles(axis: Axis) -> Shape:
+    return (1, *WINOGRAD_TILES.get(axis.taps, ())) if axis.stride == axis.spread == 1 else (1,)
+
+
+@cache
+def _pieces(length: int) -> Shape:
+    """Sizes that cut a length into nearly equal pieces, smallest first."""
+    sizes = (size * 2**power for power in range(length.bit_length() + 1) for size in (1, 3))
+    return tuple(sorted({ceil_divide(length, ceil_divide(length, size)) for size in sizes}))
+
+
+@cache
+def _correlate_rows(box: Shape, most: int) -> Shape:
+    """The part of a box that covers it in the fewest register tiles; of those the smallest, then the widest."""
+    choices = [
+        [rows for rows in range(1, min(size, most) + 1) if ceil_divide(size, ceil_divide(size, rows)) == rows]
+        for size in box
+    ]
+    fitting = (rows for rows in product(*choices) if prod(rows) <= most)
+    return min(fitting, key=lambda rows: (prod(map(ceil_divide, box, rows)), prod(rows), rows))
+
+
+@cache
+def _gradient_rows(taps: Shape, channels: int, most: int, lanes: int) -> Shape:
+    """As above, over taps and input channels. The channels of one tile lie in one vector and one row group."""
+    whole = channels if channels < ROW_GROUP else ROW_GROUP
+    runs = [run for run in range(1, whole + 1) if whole % run == 0 and (channels <= lanes or lanes % run == 0)]
+    choices = [[rows for rows in range(1, size + 1) if size % rows == 0] for size in taps]
+    fitting = (rows for rows in product(*choices, runs) if prod(rows) <= most)
+    return min(fitting, key=lambda rows: (prod(map(ceil_divide, (*taps, channels), rows)), prod(rows), rows))

@@ -1,0 +1,60 @@
+"""Chooses how a kernel without an anchor walks its field."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, WIDTH, Shape
+from fuseline.ir.layout import ceil_divide, round_up, voxel_stride
+from fuseline.perf.cost import Work, seconds
+from fuseline.perf.machine import Machine
+
+# Numbers in a task: long enough runs for the prefetchers, and still several tasks in a small field.
+TASK_NUMBERS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Walk:
+    shape: Shape
+    flat: bool
+    """Whether depth, height and width are walked as one axis, which leaves one ragged end, not one a row."""
+    vector_axis: int
+
+    @property
+    def extent(self) -> Shape:
+        return (1, 1, prod(self.shape[DEPTH:])) if self.flat else self.shape[DEPTH:]
+
+    def restride(self, strides: Shape) -> Shape:
+        if not self.flat:
+            return strides
+        step = voxel_stride(self.shape, strides)
+        assert step is not None
+        return (*strides[:DEPTH], 0, 0, step)
+
+    def box(self, lanes: int) -> tuple[Shape, int]:
+        """What a task takes along batch, depth, height and width, and how many channels."""
+        channels = self.shape[CHANNEL]
+        # Sizes fill up from the axis that is innermost in memory.
+        room = max(1, TASK_NUMBERS // channels) if self.vector_axis == CHANNEL else TASK_NUMBERS
+        sizes = []
+        for length in reversed(self.extent):
+            sizes.append(ceil_divide(length, ceil_divide(length, room)))
+            room = max(1, room // length)
+        if self.vector_axis == CHANNEL:
+            return (room, *reversed(sizes)), round_up(channels, lanes)
+        block = min(channels, room)
+        return (max(1, room // channels), sizes[2], sizes[1], round_up(sizes[0], lanes)), block
+
+
+def choose_walk(shape: Shape, fixed: Sequence[Shape], machine: Machine) -> Walk:
+    """`fixed` holds the strides of the operands and results whose layout is settled."""
+    flat = all(voxel_stride(shape, strides) is not None for strides in fixed)
+
+    def cost(walk: Walk) -> float:
+        lanes, sizes = machine.target.lanes, [shape[BATCH], shape[CHANNEL], *walk.extent]
+        sizes[walk.vector_axis] = ceil_divide(sizes[walk.vector_axis], lanes)
+        varying = [walk.restride(strides) for strides in fixed if any(strides[DEPTH:])]
+        gathered = sum(strides[walk.vector_axis] > 1 for strides in varying) * prod(shape)
+        return seconds(Work(pointwise_vectors=prod(sizes) * (2 + len(fixed)), gathered_numbers=gathered), machine)
+
+    return min(Walk(shape, flat, CHANNEL), Walk(shape, flat, WIDTH), key=cost)

@@ -1,0 +1,143 @@
+"""Builds graphs. Asking twice for the same operation gives the same value."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import count
+
+import torch
+
+from fuseline.ir.graph import (
+    BATCH,
+    CHANNEL,
+    RANK,
+    ChannelSlice,
+    Concatenate,
+    Constant,
+    Convolve,
+    External,
+    Function,
+    Node,
+    Operation,
+    Pointwise,
+    Reduce,
+    Shape,
+    Statistic,
+    Value,
+    View,
+    WeightGradient,
+    Window,
+)
+from fuseline.ir.layout import as_field, significant
+
+Operand = Value | float
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.backward = False
+        """Whether the nodes added next belong to the backward pass."""
+        self._numbers = count()
+        self._known: dict[Hashable, tuple[Value, ...]] = {}
+        self._views: set[Value] = set()
+
+    def tensor(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
+        """A tensor that PyTorch makes: an input, or the result of an external operation."""
+        return Value(next(self._numbers), tuple(shape), dtype, tuple(strides))
+
+    def external(self, operation: External, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+        self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), self.backward))
+
+    def field(self, tensor: Value, rank: int | None = None) -> Value:
+        """Sees a tensor as a field, after broadcasting it to `rank` axes."""
+        assert tensor.strides is not None
+        missing = 0 if rank is None else rank - len(tensor.shape)
+        shape = as_field((1,) * missing + tensor.shape)
+        strides = significant(shape, as_field((0,) * missing + tensor.strides, 0))
+        (view,) = self._add(View(), (tensor,), shape, strides=strides)
+        self._views.add(view)
+        return view
+
+    def export(self, field: Value, shape: Sequence[int], strides: Sequence[int]) -> Value:
+        """A fresh tensor with the field's numbers. The two shapes differ in unit axes at most."""
+        remaining = (stride for size, stride in zip(shape, strides, strict=True) if size != 1)
+        pinned = self.tensor(field.shape, [0 if size == 1 else next(remaining) for size in field.shape])
+        tensor = self.tensor(shape, strides)
+        self.nodes.append(Node(Pointwise(Function.COPY), (field,), (pinned,), self.backward))
+        self.nodes.append(Node(View(), (pinned,), (tensor,), self.backward))
+        return tensor
+
+    def apply(self, function: Function, *operands: Operand, shape: Shape = (1,) * RANK) -> Value:
+        """The result has the shape to which the operands and `shape` broadcast."""
+        values = tuple(o if isinstance(o, Value) else self.constant(o) for o in operands)
+        shape = tuple(map(max, shape, *(value.shape for value in values)))
+        dtype = torch.bool if function.compares else torch.float32
+        return self._add(Pointwise(function), values, shape, dtype=dtype)[0]
+
+    def constant(self, number: float) -> Value:
+        return self._add(Constant(float(number)), (), (1,) * RANK)[0]
+
+    def add(self, left: Operand, right: Operand) -> Value:
+        return self.apply(Function.ADD, left, right)
+
+    def subtract(self, left: Operand, right: Operand) -> Value:
+        return self.apply(Function.SUBTRACT, left, right)
+
+    def multiply(self, left: Operand, right: Operand) -> Value:
+        return self.apply(Function.MULTIPLY, left, right)
+
+    def multiply_add(self, left: Operand, right: Operand, addend: Operand) -> Value:
+        return self.apply(Function.MULTIPLY_ADD, left, right, addend)
+
+    def select(self, mask: Value, if_set: Operand, if_clear: Operand) -> Value:
+        return self.apply(Function.SELECT, mask, if_set, if_clear)
+
+    def relu(self, x: Value) -> Value:
+        # A NaN is not less than zero, so it passes through, as in PyTorch.
+        return self.select(self.apply(Function.LESS, x, 0.0), 0.0, x)
+
+    def relu_gradient(self, gradient: Value, output: Value, threshold: float = 0.0) -> Value:
+        # Selecting, not multiplying, keeps an infinite gradient out of closed positions.
+        return self.select(self.apply(Function.LESS_EQUAL, output, threshold), 0.0, gradient)
+
+    def concatenate(self, fields: Sequence[Value]) -> Value:
+        shape = _with_channels(fields[0].shape, sum(field.shape[CHANNEL] for field in fields))
+        return self._add(Concatenate(), tuple(fields), shape)[0]
+
+    def channel_slice(self, field: Value, start: int, channels: int) -> Value:
+        return self._add(ChannelSlice(start), (field,), _with_channels(field.shape, channels))[0]
+
+    def reduce(self, statistic: Statistic, field: Value, over_batch: bool, group: int = 1) -> tuple[Value, ...]:
+        over_batch = over_batch or field.shape[BATCH] == 1
+        shape = (1 if over_batch else field.shape[BATCH], field.shape[CHANNEL], 1, 1, 1)
+        return self._add(Reduce(statistic, over_batch, group), (field,), shape, results=statistic.results)
+
+    def convolve(self, x: Value, weight: Value, window: Window, transposed: bool, shape: Shape) -> Value:
+        return self._add(Convolve(window, transposed), (self._convertible(x), weight), shape)[0]
+
+    def weight_gradient(self, x: Value, gradient: Value, window: Window) -> Value:
+        shape = (gradient.shape[CHANNEL], x.shape[CHANNEL], *window.kernel)
+        return self._add(WeightGradient(window), (self._convertible(x), self._convertible(gradient)), shape)[0]
+
+    def _convertible(self, field: Value) -> Value:
+        """Gives the planner a copy to store channels-last, should that beat reading PyTorch's layout."""
+        return self.apply(Function.COPY, field) if field in self._views else field
+
+    def _add(
+        self,
+        operation: Operation,
+        inputs: tuple[Value, ...],
+        shape: Shape,
+        *,
+        dtype: torch.dtype = torch.float32,
+        strides: Shape | None = None,
+        results: int = 1,
+    ) -> tuple[Value, ...]:
+        key = (operation, inputs, shape, strides)
+        if key not in self._known:
+            self._known[key] = tuple(Value(next(self._numbers), shape, dtype, strides) for _ in range(results))
+            self.nodes.append(Node(operation, inputs, self._known[key], self.backward))
+        return self._known[key]
+
+
+def _with_channels(shape: Shape, channels: int) -> Shape:
+    return (shape[BATCH], channels, *shape[CHANNEL + 1 :])

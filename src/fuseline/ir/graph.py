@@ -1,0 +1,213 @@
+"""The graph: what a model computes, before any decision on how.
+
+Our own operations work on *fields*: float32 values of shape (batch, channels, depth, height, width).
+1D and 2D data have unit axes. Tensors of any other kind only pass between `External` operations, and a
+`View` leads from one world to the other.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import torch
+
+Shape = tuple[int, ...]
+
+BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
+RANK = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor. Values compare by identity."""
+
+    number: int
+    shape: Shape
+    dtype: torch.dtype = torch.float32
+    strides: Shape | None = None
+    """Set where PyTorch sees the tensor. The planner lays out the others, or never stores them."""
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether this is the result of one of our comparisons, which is stored as packed bits."""
+        return self.dtype == torch.bool and self.strides is None
+
+
+class Function(Enum):
+    COPY = "copy"
+    NEGATE = "negate"
+    RSQRT = "rsqrt"
+    ADD = "add"
+    SUBTRACT = "subtract"
+    MULTIPLY = "multiply"
+    DIVIDE = "divide"
+    LESS = "less"
+    LESS_EQUAL = "less_equal"
+    MULTIPLY_ADD = "multiply_add"
+    SELECT = "select"
+
+    @property
+    def arity(self) -> int:
+        if self in (Function.COPY, Function.NEGATE, Function.RSQRT):
+            return 1
+        return 3 if self in (Function.MULTIPLY_ADD, Function.SELECT) else 2
+
+    @property
+    def compares(self) -> bool:
+        return self in (Function.LESS, Function.LESS_EQUAL)
+
+
+class Statistic(Enum):
+    TOTAL = "total"
+    """Yields the sum and the mean."""
+    MOMENTS = "moments"
+    """Yields the mean, the variance and the unbiased variance."""
+
+    @property
+    def results(self) -> int:
+        return 2 if self is Statistic.TOTAL else 3
+
+    @property
+    def partials(self) -> int:
+        """Numbers kept per channel for each part: its sum, or its count, mean and centred sum of squares."""
+        return 1 if self is Statistic.TOTAL else 3
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float = field(compare=False)
+    # 0.0 equals -0.0 and NaN equals nothing, so constants are told apart by their spelling.
+    spelling: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", float(self.value).hex())
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Operands broadcast to the result's shape."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
+class Concatenate:
+    """Joins fields along their channels."""
+
+
+@dataclass(frozen=True)
+class ChannelSlice:
+    start: int
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Reduces over voxels, over each run of `group` channels, and perhaps over the batch.
+
+    Results keep every channel: the members of a group hold the same number.
+    """
+
+    statistic: Statistic
+    over_batch: bool
+    group: int = 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's geometry along depth, height and width, in PyTorch's terms."""
+
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """(input, weight) -> output. The transposed form is also the input gradient of the ordinary one."""
+
+    window: Window
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class WeightGradient:
+    """(input, output gradient) -> the weight gradient of an ordinary convolution."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class View:
+    """The operand's memory, seen with the result's shape and strides."""
+
+
+@dataclass(frozen=True, eq=False)
+class External:
+    """An operation that PyTorch runs for us, and why."""
+
+    name: str
+    reason: str
+    call: Callable[..., Sequence[Any]] = field(repr=False)
+    has_effect: bool = False
+    """Runs even if nothing reads its results, as a random draw or an assertion must."""
+
+
+Elementwise = Constant | Pointwise | Concatenate | ChannelSlice
+"""Operations that any kernel can evaluate on the fly, so that their result need never be stored."""
+
+Operation = Elementwise | Reduce | Convolve | WeightGradient | View | External
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operation: Operation
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    backward: bool = False
+
+    @property
+    def output(self) -> Value:
+        (value,) = self.outputs
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Forward and backward in one list, in an order in which they can run."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value | None, ...]
+    output_gradients: tuple[Value, ...] = ()
+    input_gradients: tuple[Value | None, ...] = ()
+    volatile: frozenset[Value] = frozenset()
+    """Tensors that the caller may overwrite between forward and backward. Nothing is recomputed from them."""
+
+    @cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        users: dict[Value, list[Node]] = {v: [] for v in (*self.inputs, *self.output_gradients, *self.producers)}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                users[value].append(node)
+        return users
+
+    @cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: index for index, node in enumerate(self.nodes)}
+
+    def base(self, value: Value) -> Value:
+        """The value that owns the memory behind any number of views."""
+        while (node := self.producers.get(value)) and isinstance(node.operation, View):
+            value = node.inputs[0]
+        return value

@@ -1,0 +1,248 @@
+"""Kernel descriptions: everything that shapes generated code, and nothing else.
+
+A kernel is prologue -> anchor -> epilogue. Prologue and epilogue are `Body` values. Kernels name their
+tensors by argument position and take the batch size at run time, so equal layers share their code.
+"""
+
+from dataclasses import dataclass
+from math import prod
+
+from fuseline.ir.graph import Constant, Function, Shape, Statistic
+from fuseline.ir.layout import ceil_divide, dense_strides, round_up
+from fuseline.ir.tiling import Convolution, Cut, Schedule, boxes_per_sample, cuts
+
+ANCHOR = -1
+"""Stands for the anchor in place of an argument: a prologue stores to it and an epilogue loads from it."""
+
+ROW_GROUP = 16
+"""Input channels that are packed together. No target has more lanes."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """Addresses an argument by (sample, channel within the segment, depth, height, width)."""
+
+    argument: int
+    strides: Shape = ()
+    offset: int = 0
+    packed: bool = False
+    """The elements are bits, a word of them for each vector."""
+
+
+@dataclass(frozen=True)
+class Load:
+    access: Access
+
+
+@dataclass(frozen=True)
+class Apply:
+    function: Function
+    operands: tuple[int, ...]
+    """Positions of earlier steps."""
+
+
+Step = Load | Constant | Apply
+
+
+@dataclass(frozen=True)
+class Store:
+    step: int
+    access: Access
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    """Writes a box's share of a statistic to float64 [sample or run of samples][box][number][channel]."""
+
+    step: int
+    argument: int
+    statistic: Statistic
+    per_sample: bool
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Straight-line code for a range of channels. A concatenation is what makes more than one."""
+
+    start: int
+    stop: int
+    steps: tuple[Step, ...]
+    stores: tuple[Store, ...]
+    accumulations: tuple[Accumulate, ...] = ()
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [step.access for step in self.steps if isinstance(step, Load)] + [s.access for s in self.stores]
+
+
+Body = tuple[Segment, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A kernel with no anchor: one pass over a field."""
+
+    channels: int
+    extent: Shape
+    """Depth, height and width."""
+    box: Shape
+    """What a task takes along batch, depth, height and width."""
+    channel_block: int
+    vector_axis: int
+    """CHANNEL or WIDTH."""
+    body: Body
+
+    @property
+    def boxes_per_sample(self) -> int:
+        return prod(map(ceil_divide, self.extent, self.box[1:]))
+
+    def tasks(self, batch: int) -> int:
+        return ceil_divide(batch, self.box[0]) * self.boxes_per_sample * ceil_divide(self.channels, self.channel_block)
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Merges the parts of a statistic in float64. Arguments: the parts, then the statistic's results."""
+
+    statistic: Statistic
+    channels: int
+    voxels: int
+    boxes_per_sample: int
+    samples_per_part: int
+    over_batch: bool = True
+    group: int = 1
+    result_strides: tuple[Shape, ...] = ()
+    """For each result, along batch and channels."""
+
+    def tasks(self, batch: int) -> int:
+        return (1 if self.over_batch else batch) * self.channels // self.group
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The layout in which matrix products read weights and write their gradients.
+
+    It is [column tile][position][taps of the direct axes][input channel][column], in the Winograd domain.
+    """
+
+    taps: Shape
+    tile: Shape
+    input_channels: int
+    output_channels: int
+    columns: int
+
+    @property
+    def points(self) -> Shape:
+        return tuple(tile + taps - 1 if tile > 1 else 1 for tile, taps in zip(self.tile, self.taps, strict=True))
+
+    @property
+    def direct_taps(self) -> Shape:
+        return tuple(1 if tile > 1 else taps for tile, taps in zip(self.tile, self.taps, strict=True))
+
+    @property
+    def shape(self) -> Shape:
+        # Whole groups of rows let a register tile run past the last input channel.
+        rows = self.input_channels if self.input_channels < ROW_GROUP else round_up(self.input_channels, ROW_GROUP)
+        tiles = ceil_divide(self.output_channels, self.columns)
+        return (tiles, prod(self.points), *self.direct_taps, rows, self.columns)
+
+    @property
+    def strides(self) -> Shape:
+        return dense_strides(self.shape)
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    def tasks(self) -> int:
+        return self.shape[0] * ceil_divide(self.input_channels, ROW_GROUP)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Arguments: the weight, then its `Filters`."""
+
+    filters: Filters
+    weight: Access
+    """Addressed by (output channel, input channel, taps); negative strides flip the taps."""
+
+    def tasks(self, batch: int) -> int:
+        return self.filters.tasks()
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """Sums shares of a weight gradient and transforms them back. Arguments: the shares, then the gradient.
+
+    The number of shares takes the batch size's place.
+    """
+
+    filters: Filters
+    weight: Access
+
+    def tasks(self, batch: int) -> int:
+        return self.filters.tasks()
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """What the two dense convolutions have in common. Argument 0 is laid out as `filters`."""
+
+    convolution: Convolution
+    schedule: Schedule
+    lanes: int
+
+    @property
+    def filters(self) -> Filters:
+        convolution, schedule = self.convolution, self.schedule
+        taps = tuple(axis.taps for axis in convolution.axes)
+        channels = convolution.input_channels, convolution.output_channels
+        return Filters(taps, schedule.tile, *channels, schedule.vectors * self.lanes)
+
+    @property
+    def boxes_per_sample(self) -> int:
+        return boxes_per_sample(self.convolution, self.schedule)
+
+    @property
+    def cuts(self) -> tuple[Cut, ...]:
+        return cuts(self.convolution, self.schedule.tile)
+
+    @property
+    def input_blocks(self) -> int:
+        return ceil_divide(self.convolution.input_channels, self.schedule.input_block)
+
+    @property
+    def output_blocks(self) -> int:
+        return ceil_divide(self.convolution.output_channels, self.schedule.output_block)
+
+    def boxes(self, batch: int) -> int:
+        return ceil_divide(batch, self.schedule.box[0]) * self.boxes_per_sample
+
+
+@dataclass(frozen=True)
+class Correlate(Tiled):
+    """A convolution, a transposed one, or the input gradient of either."""
+
+    prologue: Body
+    epilogue: Body
+
+    def tasks(self, batch: int) -> int:
+        return self.boxes(batch) * self.output_blocks
+
+
+@dataclass(frozen=True)
+class CorrelateGradient(Tiled):
+    """A weight gradient, as shares that each sum a run of boxes.
+
+    The plan fixes the shares, so the result does not depend on which thread takes which.
+    """
+
+    prologue: Body
+    gradient_prologue: Body
+
+    def tasks(self, batch: int) -> int:
+        """For each share."""
+        return self.input_blocks * self.output_blocks
+
+
+Kernel = Sweep | Merge | Pack | Unpack | Correlate | CorrelateGradient

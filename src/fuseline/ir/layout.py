@@ -1,0 +1,52 @@
+"""Arithmetic on shapes and strides."""
+
+from collections.abc import Iterable, Sequence
+
+from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape
+
+
+def ceil_divide(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_divide(number, multiple) * multiple
+
+
+def as_field(numbers: Sequence[int], fill: int = 1) -> Shape:
+    """Spreads a tensor's sizes or strides over a field's five axes. A vector lies along the channels."""
+    if len(numbers) < 2:
+        return (fill, *(numbers or (fill,)), fill, fill, fill)
+    return (*numbers[:2], *(fill,) * (RANK - len(numbers)), *numbers[2:])
+
+
+def dense_strides(shape: Sequence[int], innermost_first: Iterable[int] | None = None) -> Shape:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(range(len(shape))) if innermost_first is None else innermost_first:
+        strides[axis] = stride
+        stride *= shape[axis]
+    return tuple(strides)
+
+
+def channels_last(shape: Shape) -> Shape:
+    return dense_strides(shape, (CHANNEL, WIDTH, HEIGHT, DEPTH, BATCH))
+
+
+def significant(shape: Sequence[int], strides: Sequence[int]) -> Shape:
+    """The strides with zero on unit axes, where they mean nothing: equal layouts then compare equal."""
+    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+
+
+def is_channels_last(shape: Shape, strides: Shape) -> bool:
+    return significant(shape, strides) == significant(shape, channels_last(shape))
+
+
+def voxel_stride(shape: Shape, strides: Shape) -> int | None:
+    """The one stride that walks all voxels in order, if there is one."""
+    axes = [axis for axis in (WIDTH, HEIGHT, DEPTH) if shape[axis] > 1]
+    step = expected = strides[axes[0]] if axes else 0
+    for axis in axes:
+        if strides[axis] != expected:
+            return None
+        expected *= shape[axis]
+    return step

@@ -1,0 +1,82 @@
+"""Batch, instance and group norm as one thing: moments, then a pointwise affine map.
+
+They differ only in which moments are merged, which a `Scope` says.
+"""
+
+from dataclasses import dataclass
+
+from fuseline.ir.builder import Builder
+from fuseline.ir.graph import Function, Statistic, Value
+
+
+@dataclass(frozen=True)
+class Scope:
+    over_batch: bool
+    group: int = 1
+    """Channels that share their statistics."""
+
+
+BATCH_SCOPE = Scope(over_batch=True)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    mean: Value
+    inverse_deviation: Value
+    scope: Scope | None
+    """None for running statistics, which do not depend on the input."""
+
+
+def measure(builder: Builder, x: Value, scope: Scope, epsilon: float) -> Statistics:
+    mean, variance, _ = builder.reduce(Statistic.MOMENTS, x, scope.over_batch, scope.group)
+    return Statistics(mean, _inverse_deviation(builder, variance, epsilon), scope)
+
+
+def from_running(builder: Builder, mean: Value, variance: Value, epsilon: float) -> Statistics:
+    return Statistics(mean, _inverse_deviation(builder, variance, epsilon), None)
+
+
+def batch_moments(builder: Builder, x: Value) -> tuple[Value, Value]:
+    """The mean and the unbiased variance, which running statistics follow."""
+    mean, _, unbiased = builder.reduce(Statistic.MOMENTS, x, over_batch=True)
+    return mean, unbiased
+
+
+def normalize(builder: Builder, x: Value, statistics: Statistics, weight: Value | None, bias: Value | None) -> Value:
+    # Centre first: folding the mean into the shift would cancel digits when it is large.
+    centred, scale = builder.subtract(x, statistics.mean), _scale(builder, statistics, weight)
+    return builder.multiply(centred, scale) if bias is None else builder.multiply_add(centred, scale, bias)
+
+
+def gradients(
+    builder: Builder, gradient: Value, x: Value, statistics: Statistics, weight: Value | None
+) -> tuple[Value, Value, Value]:
+    """The gradients of the input, the weight and the bias."""
+    inverse = statistics.inverse_deviation
+    normalized = builder.multiply(builder.subtract(x, statistics.mean), inverse)
+    product = builder.multiply(gradient, normalized)
+    bias_gradient, _ = builder.reduce(Statistic.TOTAL, gradient, over_batch=True)
+    weight_gradient, _ = builder.reduce(Statistic.TOTAL, product, over_batch=True)
+    input_gradient = builder.multiply(gradient, _scale(builder, statistics, weight))
+    if scope := statistics.scope:
+
+        def correction(term: Value) -> Value:
+            _, mean = builder.reduce(Statistic.TOTAL, term, scope.over_batch)
+            if weight is not None:
+                mean = builder.multiply(mean, weight)
+            if scope.group > 1:
+                _, mean = builder.reduce(Statistic.TOTAL, mean, scope.over_batch, scope.group)
+            return builder.multiply(mean, inverse)
+
+        through_statistics = builder.multiply_add(normalized, correction(product), correction(gradient))
+        input_gradient = builder.subtract(input_gradient, through_statistics)
+    return input_gradient, weight_gradient, bias_gradient
+
+
+def _inverse_deviation(builder: Builder, variance: Value, epsilon: float) -> Value:
+    return builder.apply(Function.RSQRT, builder.add(variance, epsilon))
+
+
+def _scale(builder: Builder, statistics: Statistics, weight: Value | None) -> Value:
+    inverse = statistics.inverse_deviation
+    return inverse if weight is None else builder.multiply(inverse, weight)

@@ -1,0 +1,87 @@
+"""Graphs and programs as text, one operation a line."""
+
+from collections.abc import Iterable
+
+import torch
+
+from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Value
+from fuseline.ir.kernels import Apply, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled
+from fuseline.ir.program import Alias, Fallback, Instruction, Program
+
+
+def format_graph(graph: Graph) -> str:
+    lines = [f"inputs {_declare(graph.inputs)}"]
+    if graph.output_gradients:
+        lines.append(f"output gradients {_declare(graph.output_gradients)}")
+    for node in graph.nodes:
+        note = "  # backward" if node.backward else ""
+        lines.append(f"{_declare(node.outputs)} = {_operation(node.operation)}({_names(node.inputs)}){note}")
+    lines.append(f"outputs {_names(graph.outputs)}")
+    if graph.input_gradients:
+        lines.append(f"input gradients {_names(graph.input_gradients)}")
+    return "\n".join(lines)
+
+
+def format_program(program: Program) -> str:
+    lines = [f"{_declare(i.outputs)} = {describe(i)} ({_names(i.inputs)})" for i in program.instructions]
+    return "\n".join([f"inputs {_declare(program.inputs)}", *lines, f"outputs {_names(program.outputs)}"])
+
+
+def describe(instruction: Instruction) -> str:
+    if isinstance(instruction, Fallback):
+        return f"PyTorch's {instruction.operation.name}: {instruction.operation.reason}"
+    return "alias" if isinstance(instruction, Alias) else _kernel(instruction.kernel)
+
+
+def _kernel(kernel: Kernel) -> str:
+    match kernel:
+        case Sweep():
+            return f"sweep along {'channels' if kernel.vector_axis == CHANNEL else 'voxels'} {_body(kernel.body)}"
+        case Correlate():
+            return f"{_body(kernel.prologue)} correlate {_tiled(kernel)} {_body(kernel.epilogue)}"
+        case CorrelateGradient():
+            return f"{_body(kernel.prologue)} {_body(kernel.gradient_prologue)} weight gradient {_tiled(kernel)}"
+        case Merge():
+            return f"merge {kernel.statistic.value}"
+    return "pack weight" if isinstance(kernel, Pack) else "unpack weight gradient"
+
+
+def _tiled(kernel: Tiled) -> str:
+    convolution, schedule = kernel.convolution, kernel.schedule
+    algorithm = f"Winograd {_by(schedule.tile)}" if max(schedule.tile) > 1 else "direct"
+    return (
+        f"{convolution.input_channels}->{convolution.output_channels}, taps {_by(kernel.filters.taps)}, {algorithm}, "
+        f"box {_by(schedule.box)}, rows {_by(schedule.rows)}, vectors {schedule.vectors}, "
+        f"blocks {schedule.input_block}x{schedule.output_block}"
+    )
+
+
+def _body(body: Body) -> str:
+    segments = (
+        [f"{sum(isinstance(step, Apply) for step in segment.steps)} operations"]
+        + [accumulation.statistic.value for accumulation in segment.accumulations]
+        for segment in body
+    )
+    return "{" + " | ".join(map(", ".join, segments)) + "}"
+
+
+def _operation(operation: Operation) -> str:
+    if isinstance(operation, Constant):
+        return f"constant[{operation.value}]"
+    return operation.function.value if isinstance(operation, Pointwise) else repr(operation).removesuffix("()")
+
+
+def _declare(values: Iterable[Value]) -> str:
+    return ", ".join(
+        f"%{value.number}:{'' if value.dtype == torch.float32 else str(value.dtype).removeprefix('torch.')}"
+        f"[{_by(value.shape)}]"
+        for value in values
+    )
+
+
+def _names(values: Iterable[Value | None]) -> str:
+    return ", ".join("none" if value is None else f"%{value.number}" for value in values)
+
+
+def _by(numbers: Iterable[int]) -> str:
+    return "x".join(map(str, numbers))

@@ -1,0 +1,54 @@
+"""The planner's result: steps to run in order, on tensors whose layouts are all decided."""
+
+from dataclasses import dataclass
+
+from fuseline.ir.graph import External, Value
+from fuseline.ir.kernels import Kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    kernel: Kernel
+    arguments: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    """The arguments to allocate first."""
+    batch: int
+    tasks: int
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(value for value in self.arguments if value not in self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Fallback:
+    operation: External
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Alias:
+    """Shows the one input's memory with the shape and strides of the one output."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+Instruction = Launch | Fallback | Alias
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    inputs: tuple[Value, ...]
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Value | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`forward` returns the graph's outputs and then `saved`; `backward` takes `saved` and then the gradients."""
+
+    forward: Program
+    backward: Program
+    saved: tuple[Value, ...]

@@ -1,0 +1,101 @@
+"""How a convolution is cut up: the geometry that the cost function and the generators share.
+
+Along each axis the outputs are cut into *cells*. A cell is a Winograd tile, or for a direct axis one
+output of each phase. A *box* of cells is what one thread takes at a time, and a *register tile* is the
+part of a box whose sums stay in registers.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+from fuseline.ir.graph import Shape
+from fuseline.ir.layout import ceil_divide
+
+
+@dataclass(frozen=True)
+class Axis:
+    """output[o] = sum over t of weight[t] * spread_input[o * stride + t - padding].
+
+    The spread input has `spread - 1` zeros between neighbours, which makes this a transposed convolution.
+    The zeros are never multiplied: each of the `spread` output phases uses only its own taps.
+    """
+
+    inputs: int
+    outputs: int
+    taps: int = 1
+    stride: int = 1
+    spread: int = 1
+    padding: int = 0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A convolution without its batch size, which kernels take at run time."""
+
+    input_channels: int
+    output_channels: int
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tile: Shape
+    """Outputs of a Winograd tile along depth, height and width; 1 keeps an axis direct."""
+    box: Shape
+    """Cells of a box along batch, depth, height and width."""
+    rows: Shape
+    """The register tile's rows. In a correlation: cells along the box's axes.
+    In a weight gradient: taps along depth, height and width, then input channels."""
+    vectors: int
+    """The register tile's columns, in vectors of output channels."""
+    input_block: int
+    """Input channels that a task takes. Only a weight gradient takes fewer than all."""
+    output_block: int
+    """Output channels that a task takes."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One axis under one tile size."""
+
+    axis: Axis
+    tile: int
+    points: int
+    """Positions of the transformed tile, each with a matrix product of its own."""
+    taps: int
+    """Taps that the matrix product still sums over."""
+    outputs_per_cell: int
+    inputs_per_cell: int
+    span: int
+    """Inputs that one cell reads."""
+    lead: int
+    """How far before the input's start the first cell begins."""
+    cells: int
+
+    def staged(self, cells: int) -> int:
+        """Inputs that so many cells read."""
+        return (cells - 1) * self.inputs_per_cell + self.span
+
+    def input_slots(self, cells: int) -> int:
+        """Rows that these inputs make in the matrix product."""
+        return cells if self.tile > 1 else self.staged(cells)
+
+
+@cache
+def cut(axis: Axis, tile: int) -> Cut:
+    if tile > 1:
+        points = tile + axis.taps - 1
+        return Cut(axis, tile, points, 1, tile, tile, points, axis.padding, ceil_divide(axis.outputs, tile))
+    lead = axis.padding // axis.spread
+    span = (axis.spread + axis.taps - 2 - axis.padding) // axis.spread + lead + 1
+    return Cut(axis, 1, 1, axis.taps, axis.spread, axis.stride, span, lead, ceil_divide(axis.outputs, axis.spread))
+
+
+def cuts(convolution: Convolution, tile: Shape) -> tuple[Cut, ...]:
+    return tuple(map(cut, convolution.axes, tile))
+
+
+def boxes_per_sample(convolution: Convolution, schedule: Schedule) -> int:
+    pairs = zip(cuts(convolution, schedule.tile), schedule.box[1:], strict=True)
+    return prod(ceil_divide(axis.cells, cells) for axis, cells in pairs)

@@ -1,0 +1,120 @@
+"""Checks graphs and programs. Generated code trusts them, so a broken one must stop here."""
+
+from collections.abc import Iterable
+
+import torch
+
+from fuseline.ir.graph import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    RANK,
+    ChannelSlice,
+    Concatenate,
+    Convolve,
+    External,
+    Function,
+    Graph,
+    Node,
+    Pointwise,
+    Reduce,
+    Shape,
+    Value,
+    View,
+    WeightGradient,
+    Window,
+)
+from fuseline.ir.program import Program
+
+
+class InvalidIRError(Exception):
+    """A fault in the compiler, never in the model."""
+
+
+def verify_graph(graph: Graph, after: str) -> None:
+    forward, defined = set(graph.inputs), {*graph.inputs, *graph.output_gradients}
+    for node in graph.nodes:
+        problem = _undefined(node.inputs, defined if node.backward else forward) or _problem(node)
+        if not problem and not defined.isdisjoint(node.outputs):
+            problem = "defines a value twice"
+        if problem:
+            raise InvalidIRError(f"after {after}: {node.operation} {problem}")
+        defined.update(node.outputs)
+        if not node.backward:
+            forward.update(node.outputs)
+    if problem := _undefined(graph.outputs, forward) or _undefined(graph.input_gradients, defined):
+        raise InvalidIRError(f"after {after}: the graph's result {problem}")
+
+
+def verify_program(program: Program) -> None:
+    defined = set(program.inputs)
+    for index, instruction in enumerate(program.instructions):
+        if problem := _undefined(instruction.inputs, defined):
+            raise InvalidIRError(f"instruction {index} {problem}")
+        if any(value.strides is None for value in instruction.outputs):
+            raise InvalidIRError(f"instruction {index} writes a value that has no layout")
+        defined.update(instruction.outputs)
+    if problem := _undefined(program.outputs, defined):
+        raise InvalidIRError(f"the program's result {problem}")
+
+
+def _undefined(values: Iterable[Value | None], defined: set[Value]) -> str | None:
+    missing = [value.number for value in values if value is not None and value not in defined]
+    return f"reads %{missing[0]}, which is not available there" if missing else None
+
+
+def _problem(node: Node) -> str | None:
+    if isinstance(node.operation, External):
+        return "passes a value that has no layout" if any(v.strides is None for v in node.inputs) else None
+    if isinstance(node.operation, View):
+        return "reaches beyond its operand" if _reach(node.output) > _reach(node.inputs[0]) else None
+    if any(len(value.shape) != RANK or value.elements == 0 for value in (*node.inputs, *node.outputs)):
+        return "has an operand that is not a field"
+    selects = node.operation == Pointwise(Function.SELECT)
+    for index, value in enumerate(node.inputs):
+        if value.dtype != (torch.bool if selects and index == 0 else torch.float32):
+            return f"has a {value.dtype} operand in place {index}"
+    if not _shapes_agree(node):
+        return f"cannot make {node.outputs[0].shape} from {[value.shape for value in node.inputs]}"
+    return None
+
+
+def _shapes_agree(node: Node) -> bool:
+    shapes, result = [value.shape for value in node.inputs], node.outputs[0].shape
+    match node.operation:
+        case Pointwise(function):
+            pairs = (pair for shape in shapes for pair in zip(shape, result, strict=True))
+            return len(shapes) == function.arity and all(size in (1, whole) for size, whole in pairs)
+        case Concatenate():
+            return _same_voxels(shapes, result) and sum(shape[CHANNEL] for shape in shapes) == result[CHANNEL]
+        case ChannelSlice(start):
+            return _same_voxels(shapes, result) and 0 <= start <= shapes[0][CHANNEL] - result[CHANNEL]
+        case Reduce(_, over_batch, group):
+            batch, channels = shapes[0][:DEPTH]
+            return channels % group == 0 and result == (1 if over_batch else batch, channels, 1, 1, 1)
+        case Convolve(window, True):
+            # Output padding may add up to a stride's worth of outputs, which is what the floor in `_convolves` drops.
+            return _convolves(result, shapes[1], shapes[0], window)
+        case Convolve(window, False):
+            return _convolves(shapes[0], shapes[1], result, window)
+        case WeightGradient(window):
+            return _convolves(shapes[0], result, shapes[1], window)
+    return not shapes
+
+
+def _convolves(source: Shape, weight: Shape, result: Shape, window: Window) -> bool:
+    geometry = zip(source[DEPTH:], window.kernel, window.stride, window.padding, strict=True)
+    extent = tuple((size + 2 * padding - kernel) // stride + 1 for size, kernel, stride, padding in geometry)
+    fits = weight == (result[CHANNEL], source[CHANNEL], *window.kernel)
+    return fits and result == (source[BATCH], result[CHANNEL], *extent)
+
+
+def _same_voxels(shapes: list[Shape], result: Shape) -> bool:
+    return all((shape[BATCH], shape[DEPTH:]) == (result[BATCH], result[DEPTH:]) for shape in shapes)
+
+
+def _reach(value: Value) -> int:
+    """The offset of the last element."""
+    if value.strides is None:
+        return -1
+    return sum((size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True))

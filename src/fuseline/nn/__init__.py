@@ -1,0 +1,5 @@
+"""Layers that run Fuseline's kernels in plain eager code, and fuse with their neighbours in a compiled model."""
+
+from fuseline.nn.batch_norm import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
+
+__all__ = ["FusedBatchNorm1d", "FusedBatchNorm2d", "FusedBatchNorm3d"]

@@ -1,0 +1,118 @@
+"""The fused layer outside a compiled model: the compiler's own path on a small graph, with no tracing."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuseline import torch_internals
+from fuseline.compiler.driver import CompiledGraph, Options, compile_graph, current_options
+from fuseline.ir import normalization
+from fuseline.ir.builder import Builder
+from fuseline.ir.graph import Graph, Shape, Value
+from fuseline.ir.layout import dense_strides
+
+
+@dataclass(frozen=True)
+class _Operand:
+    shape: Shape
+    strides: Shape
+    needs_gradient: bool
+
+
+def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
+    """False where something needs to see plain operators, or where a tensor is not plain float32 on the CPU."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_internals.is_under_transform():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    return x.numel() > 0 and all(
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.dtype == torch.float32
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and tensor.shape in (x.shape, x.shape[1:2])
+        for tensor in (x, *others)
+        if tensor is not None
+    )
+
+
+def fused_batch_norm(
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    epsilon: float,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Without `mean` and `variance` it uses the batch's, and also returns that mean and the unbiased variance."""
+    tensors, learning = (x, addend, weight, bias, mean, variance), torch.is_grad_enabled()
+    operands = tuple(
+        None if t is None else _Operand(tuple(t.shape), t.stride(), learning and t.requires_grad) for t in tensors
+    )
+    compiled = _compile(operands, epsilon, current_options())
+    result, *moments = _Call.apply(compiled, *(tensor for tensor in tensors if tensor is not None))  # type: ignore[no-untyped-call]
+    return result, tuple(moments)
+
+
+@lru_cache(maxsize=256)
+def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Options) -> CompiledGraph:
+    builder = Builder()
+    inputs = [operand and builder.tensor(operand.shape, operand.strides) for operand in operands]
+    x, addend, weight, bias, mean, variance = (tensor and builder.field(tensor) for tensor in inputs)
+    assert x is not None and inputs[0] is not None
+
+    def export(field: Value, like: Value) -> Value:
+        return builder.export(field, like.shape, _dense_like(like))
+
+    if mean and variance:
+        statistics, moments = normalization.from_running(builder, mean, variance, epsilon), []
+    else:
+        statistics = normalization.measure(builder, x, normalization.BATCH_SCOPE, epsilon)
+        moments = [builder.export(m, x.shape[1:2], (1,)) for m in normalization.batch_moments(builder, x)]
+    normalized = normalization.normalize(builder, x, statistics, weight, bias)
+    activated = builder.relu(builder.add(normalized, addend) if addend else normalized)
+    result = export(activated, inputs[0])
+
+    builder.backward = True
+    incoming = builder.tensor(result.shape, _dense_like(result))
+    opened = builder.relu_gradient(builder.field(incoming), activated)
+    x_gradient, weight_gradient, bias_gradient = normalization.gradients(builder, opened, x, statistics, weight)
+    fields = (x_gradient, opened, weight_gradient, bias_gradient, None, None)
+    gradients = tuple(
+        export(field, tensor) if field and operand.needs_gradient else None
+        for field, operand, tensor in zip(fields, operands, inputs, strict=True)
+        if operand and tensor
+    )
+    volatile = frozenset(filter(None, (inputs[1], result)))
+    graph = Graph(
+        tuple(filter(None, inputs)), tuple(builder.nodes), (result, *moments), (incoming,), gradients, volatile
+    )
+    return compile_graph(graph, options)
+
+
+def _dense_like(tensor: Value) -> Shape:
+    """The tensor's own strides if it is dense, as with `torch.empty_like`."""
+    strides = tensor.strides or dense_strides(tensor.shape)
+    return torch.empty_like(torch.empty_strided(tensor.shape, strides, device="meta")).stride()
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, compiled: CompiledGraph, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = compiled.forward(list(tensors))
+        outputs = len(results) - len(compiled.plan.saved)
+        context.compiled = compiled
+        context.save_for_backward(*results[outputs:])
+        context.mark_non_differentiable(*results[1:outputs])
+        return tuple(results[:outputs])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "FusedBatchNorm has no double backward, which create_graph=True asks for; "
+                "use torch.nn.BatchNorm and torch.relu for this layer"
+            )
+        return (None, *context.compiled.backward([*context.saved_tensors, gradient]))

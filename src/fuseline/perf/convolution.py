@@ -1,0 +1,183 @@
+"""Counts the work of a convolution under a schedule, packing or unpacking its weights included."""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from fuseline.ir.layout import ceil_divide, round_up
+from fuseline.ir.tiling import Convolution, Schedule, cuts
+from fuseline.perf.cost import FLOAT_BYTES, Work
+from fuseline.perf.machine import Machine
+
+# Two pipelines of four cycles each need this many independent sums to stay busy.
+SUMS_IN_FLIGHT = 8
+# Vector instructions that a typical prologue or epilogue spends on a vector.
+BODY_INSTRUCTIONS = 6
+# A share adds this many boxes at most in float32, which keeps its rounding error near 1e-6.
+BOXES_PER_SHARE = 128
+
+
+class _Census(NamedTuple):
+    """What both convolutions count. Totals are over all boxes, halos included."""
+
+    boxes: int
+    cells: int
+    positions: int
+    taps: int
+    input_voxels: int
+    input_slots: int
+    output_voxels: int
+    output_slots: int
+    input_passes: int
+    """Vectors that one tile's transform moves."""
+    output_passes: int
+    filter_passes: int
+    full_box: float
+    """The part of each total that falls to one full box."""
+    rows: float
+    """Rows of voxels staged."""
+
+
+def _census(convolution: Convolution, batch: int, schedule: Schedule) -> _Census:
+    boxes = ceil_divide(batch, schedule.box[0])
+    cells = input_voxels = input_slots = output_voxels = output_slots = batch
+    positions = taps = 1
+    axes = cuts(convolution, schedule.tile)
+    full_box = min(schedule.box[0], batch)
+    for axis, size in zip(axes, schedule.box[1:], strict=True):
+        pieces = ceil_divide(axis.cells, size)
+        staged = axis.cells * axis.inputs_per_cell + pieces * (axis.span - axis.inputs_per_cell)
+        rows = input_voxels * pieces
+        boxes *= pieces
+        cells *= axis.cells
+        positions *= axis.points
+        taps *= axis.taps
+        input_voxels *= staged
+        input_slots *= axis.cells if axis.tile > 1 else staged
+        output_voxels *= axis.cells * axis.outputs_per_cell
+        output_slots *= axis.cells * axis.axis.spread
+        full_box *= min(size, axis.cells)
+    passes = []
+    for small in ([a.points for a in axes], [a.tile for a in axes], [a.axis.taps for a in axes]):
+        moved, size = 0, positions
+        for axis, narrow in zip(axes, small, strict=True):
+            if axis.tile > 1:
+                moved += size + size // axis.points * narrow
+                size = size // axis.points * narrow
+        passes.append(moved)
+    totals = (boxes, cells, positions, taps, input_voxels, input_slots, output_voxels, output_slots)
+    return _Census(*totals, passes[0], passes[1], passes[2], full_box / cells, rows)
+
+
+def _issue_slots(rows: int, vectors: int) -> int:
+    """One step of a register tile is bound by its multiply-adds, its loads or their latency."""
+    loads = rows + vectors
+    # With one column every multiply-add has its own load, and the two compete for the front end.
+    return max(rows * vectors + loads // 4, loads + loads // 4, SUMS_IN_FLIGHT)
+
+
+def _overflow(size: float, capacity: int) -> float:
+    """The part of a working set that misses. Misses begin before the cache is full, as sets fill unevenly."""
+    return min(1.0, max(0.0, size / capacity - 0.6) / 0.8)
+
+
+def _field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
+    inputs = prod(axis.inputs for axis in convolution.axes) * convolution.input_channels
+    outputs = prod(axis.outputs for axis in convolution.axes) * convolution.output_channels
+    return FLOAT_BYTES * batch * inputs, FLOAT_BYTES * batch * outputs
+
+
+def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> tuple[Work, int]:
+    """The work, and the number of tasks that it comes in."""
+    census, lanes = _census(convolution, batch, schedule), machine.target.lanes
+    axes, channels = cuts(convolution, schedule.tile), convolution.input_channels
+    vector_bytes = lanes * FLOAT_BYTES
+    blocks = ceil_divide(convolution.output_channels, schedule.output_block)
+    column_tiles = ceil_divide(convolution.output_channels, schedule.vectors * lanes)
+    input_vectors, output_vectors = ceil_divide(channels, lanes), column_tiles * schedule.vectors
+    row_tiles = prod(map(ceil_divide, (batch, *(axis.cells for axis in axes)), schedule.rows))
+    tiles, rows = row_tiles * column_tiles * census.positions, prod(schedule.rows)
+    phases = census.output_slots // census.cells
+
+    staged_in, staged_out = census.input_voxels * input_vectors, census.output_voxels * output_vectors
+    left = census.input_slots * census.positions * input_vectors * vector_bytes
+    result = census.output_slots * census.positions * output_vectors * vector_bytes
+    weight_slice = census.taps * channels * schedule.vectors * vector_bytes
+    weights = weight_slice * column_tiles * census.positions
+    left_slice = left * census.full_box / census.positions
+    level1_misses = _overflow(weight_slice / phases + left_slice, machine.level1_bytes)
+    written = left * blocks + result
+    scratch = (left + result / blocks) * census.full_box
+    if census.positions > 1:
+        written += (staged_in * blocks + staged_out) * vector_bytes
+    input_bytes, output_bytes = _field_bytes(convolution, batch)
+    streamed = (input_bytes + output_bytes / blocks) * census.full_box
+    reread_weights = weight_slice * tiles * _overflow(weight_slice / phases, machine.level1_bytes)
+    work = Work(
+        multiply_adds=tiles * census.taps * channels * _issue_slots(rows, schedule.vectors),
+        tile_vectors=tiles * phases * rows * schedule.vectors,
+        loops=tiles * (phases + census.taps * input_vectors) + census.rows * blocks * ceil_divide(input_vectors, 4),
+        transform_vectors=census.input_slots * input_vectors * blocks * census.input_passes
+        + census.output_slots * output_vectors * census.output_passes
+        + census.taps * channels * output_vectors * census.filter_passes,
+        pointwise_vectors=(staged_in * blocks + staged_out) * BODY_INSTRUCTIONS,
+        gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
+        level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
+        spilled_bytes=weights * census.boxes * _overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
+        + 2 * written * _overflow(scratch + streamed + min(weights / blocks, scratch), machine.level2_bytes)
+        + max(0, census.input_voxels * channels * FLOAT_BYTES * blocks - input_bytes),
+        memory_bytes=input_bytes + output_bytes + 2 * weights,
+    )
+    return work, census.boxes * blocks
+
+
+def gradient_shares(boxes: int, blocks: int, threads: int) -> int:
+    """Into how many runs of boxes a weight gradient is cut, so that all threads get equal work."""
+    return min(boxes, round_up(ceil_divide(boxes, BOXES_PER_SHARE), threads // gcd(threads, blocks)))
+
+
+def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> tuple[Work, int]:
+    """The work, and the number of tasks that it comes in."""
+    census, lanes = _census(convolution, batch, schedule), machine.target.lanes
+    axes, channels = cuts(convolution, schedule.tile), convolution.input_channels
+    vector_bytes = lanes * FLOAT_BYTES
+    input_blocks = ceil_divide(channels, schedule.input_block)
+    output_blocks = ceil_divide(convolution.output_channels, schedule.output_block)
+    blocks = input_blocks * output_blocks
+    shares = gradient_shares(census.boxes, blocks, machine.threads)
+    column_tiles = ceil_divide(convolution.output_channels, schedule.vectors * lanes)
+    input_vectors, output_vectors = ceil_divide(channels, lanes), column_tiles * schedule.vectors
+    row_tiles = prod(map(ceil_divide, (*(axis.taps for axis in axes), channels), schedule.rows))
+    tiles, rows = row_tiles * column_tiles * census.positions, prod(schedule.rows)
+
+    staged_in, staged_out = census.input_voxels * input_vectors, census.output_voxels * output_vectors
+    left = census.input_slots * census.positions * input_vectors * vector_bytes
+    right = census.cells * census.positions * output_vectors * vector_bytes
+    sums = tiles * rows * schedule.vectors * vector_bytes
+    slices = (left / input_blocks + right / column_tiles) * census.full_box / census.positions
+    written = left * output_blocks + right * input_blocks
+    scratch = (left / input_blocks + right / output_blocks) * census.full_box
+    if census.positions > 1:
+        written += (staged_in * output_blocks + staged_out * input_blocks) * vector_bytes
+        scratch += staged_out * vector_bytes / output_blocks * census.full_box
+    input_bytes, output_bytes = _field_bytes(convolution, batch)
+    streamed = (input_bytes / input_blocks + output_bytes / output_blocks) * census.full_box
+    lines_per_step = prod(schedule.rows[:-1]) + schedule.vectors
+    reread = tiles * census.cells * lines_per_step * vector_bytes * _overflow(slices, machine.level1_bytes)
+    inner = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
+    work = Work(
+        multiply_adds=tiles * census.cells * _issue_slots(rows, schedule.vectors),
+        tile_vectors=2 * tiles * census.boxes * rows * schedule.vectors,
+        loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + output_blocks),
+        transform_vectors=census.input_slots * input_vectors * output_blocks * census.input_passes
+        + census.cells * output_vectors * input_blocks * census.output_passes
+        + census.taps * channels * output_vectors * census.filter_passes,
+        pointwise_vectors=(staged_in * output_blocks + staged_out * input_blocks) * BODY_INSTRUCTIONS,
+        gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
+        level2_bytes=2 * written + 2 * sums * census.boxes + reread,
+        spilled_bytes=2 * sums * census.boxes * _overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
+        + 2 * written * _overflow(scratch + streamed + min(sums / blocks, scratch), machine.level2_bytes)
+        + max(0, census.input_voxels * channels * FLOAT_BYTES * output_blocks - input_bytes)
+        + output_bytes * (input_blocks - 1),
+        memory_bytes=input_bytes + output_bytes + 2 * sums * shares,
+    )
+    return work, shares * blocks

@@ -1,0 +1,1 @@
+"""Whatever runs a model in order to measure it."""

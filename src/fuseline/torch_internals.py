@@ -1,0 +1,105 @@
+"""Every use of PyTorch's private interfaces, so that a new release can only break this file.
+
+Dynamo takes seconds to import, and the fused layers do without it, so it is imported where it is used.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+
+# Each input shape, mode and thread count is a recompilation. Past this many, Dynamo runs the model as it is.
+RECOMPILE_LIMIT = 64
+
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+
+def trace_both_passes(
+    module: fx.GraphModule, inputs: Sequence[Any], inference: Compiler, half: Compiler, partition: Partitioner
+) -> Callable[..., Any]:
+    """Runs AOTAutograd on a graph from Dynamo. `half` compiles each of the two graphs that `partition` returns."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    backend = aot_autograd(fw_compiler=half, bw_compiler=half, inference_compiler=inference, partition_fn=partition)
+    with _without_donation():
+        return backend(module, inputs)
+
+
+def trace_on_first_call(
+    function: Callable[..., Any], inference: Compiler, half: Compiler, partition: Partitioner
+) -> Callable[..., Any]:
+    """The same for a plain function, with the shapes of its first call."""
+    from torch._functorch.aot_autograd import aot_function
+
+    traced = aot_function(function, half, half, partition, inference_compiler=inference)
+
+    def call(*arguments: Any) -> Any:
+        with _without_donation():
+            return traced(*arguments)
+
+    return call
+
+
+def _without_donation() -> AbstractContextManager[Any]:
+    """Backward never overwrites what forward saved. Saying so keeps `retain_graph=True` working."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)  # type: ignore[attr-defined,no-any-return]
+
+
+def default_partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    from torch._functorch.partitioners import default_partition
+
+    return default_partition(joint, inputs, **options)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd to pass the arguments as one list, which the function may empty."""
+
+    def call(arguments: list[Any]) -> Any:
+        return function(arguments)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def capture_settings() -> AbstractContextManager[Any]:
+    from torch._dynamo import config
+
+    # Without guards on hooks, one that is registered after the first call would never fire.
+    return config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False)  # type: ignore[attr-defined,no-any-return]
+
+
+def graph_breaks() -> dict[str, int]:
+    """How often Dynamo has given up tracing in this process, by its reason."""
+    from torch._dynamo.utils import counters
+
+    return dict(counters["graph_break"] + counters["unimplemented"])
+
+
+def is_tagged_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def memory_identity(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, traced ones included."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_under_transform() -> bool:
+    """Whether `vmap`, forward-mode differentiation or a dispatch mode needs to see each operator."""
+    from torch.autograd import forward_ad
+
+    in_mode = torch._C._len_torch_dispatch_stack() > 0
+    return in_mode or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
