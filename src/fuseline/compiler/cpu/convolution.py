@@ -12,13 +12,16 @@ from fuseline.compiler.cpu.code import INDEX, Index, Register, dot, unravel
 from fuseline.compiler.cpu.product import RegisterTile, grid_offsets
 from fuseline.compiler.cpu.staging import Channels, Place, Side, channel_block, locate_box, make_sides
 from fuseline.compiler.cpu.statistics import Parts
-from fuseline.compiler.cpu.task import Task
+from fuseline.compiler.cpu.task import LINE_FLOATS, Task
 from fuseline.compiler.cpu.winograd import Matrix, Transforms, transforms, transpose
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
 from fuseline.ir.tiling import Cut
 
 # Input channels in one iteration of the innermost loop.
 UNROLL = 4
+# Weights are read in order, often from beyond the second-level cache. Asking this many floats ahead took a
+# tenth off Winograd layers on a Skylake Xeon; twice the distance did no better.
+WEIGHTS_AHEAD = 512
 
 
 def generate_correlate(task: Task, kernel: Correlate) -> None:
@@ -90,6 +93,8 @@ def _sum_channels(
             weights = task.offset(right, (vector * lanes + lane) * columns)
             for step in range(unroll):
                 tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
+            for offset in range(0, unroll * columns, LINE_FLOATS):
+                task.prefetch(task.offset(weights, offset + WEIGHTS_AHEAD), level=1)
 
 
 def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
@@ -136,13 +141,16 @@ def _sum_cells(
         right = task.offset(outputs.slots, position * lanes + column // lanes * result_vector)
         rows = grid_offsets(schedule.rows, [*source_strides, 1])
         tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [result_vector]))
+        corner = (results.start + column) // filters.columns * tile_stride + position * position_stride
+        destination = task.offset(sums, corner + dot([*taps, sources.start + channel], row_strides))
+        rows = grid_offsets(schedule.rows, row_strides)
+        for row in rows:
+            for offset in range(0, filters.columns, LINE_FLOATS):
+                task.prefetch(task.offset(destination, row + offset), level=1)
         with task.loops(place.cells) as cell:
             tile.accumulate(
                 task.offset(left, dot(cell, inputs.cell_strides)), task.offset(right, dot(cell, outputs.cell_strides))
             )
-        corner = (results.start + column) // filters.columns * tile_stride + position * position_stride
-        destination = task.offset(sums, corner + dot([*taps, sources.start + channel], row_strides))
-        rows = grid_offsets(schedule.rows, row_strides)
         finished = list(tile.results(destination, rows, grid_offsets([schedule.vectors], [lanes])))
         # A box is summed from zero and added once, which keeps rounding errors from growing with the volume.
         with task.when(has_sums):
