@@ -27,6 +27,8 @@ class Access:
     offset: int = 0
     packed: bool = False
     """The elements are bits, a word of them for each vector."""
+    streamed: bool = False
+    """A store that would leave the caches before anything reads it, and so may as well pass them by."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Machine:
     threads: int
     level1_bytes: int
     level2_bytes: int
+    level3_bytes: int
 
 
 def target_named(name: str) -> Target:
@@ -34,9 +35,9 @@ def target_named(name: str) -> Target:
 
 
 @cache
-def cache_bytes() -> tuple[int, int]:
-    """The sizes of a core's first two data caches; modest ones where the system does not say."""
-    sizes = {1: 32 << 10, 2: 512 << 10}
+def cache_bytes() -> tuple[int, int, int]:
+    """The sizes of a core's data caches; modest ones where the system does not say."""
+    sizes = {1: 32 << 10, 2: 512 << 10, 3: 32 << 20}
     for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:
             if (entry / "type").read_text().strip() != "Instruction":
@@ -44,4 +45,4 @@ def cache_bytes() -> tuple[int, int]:
                 sizes[int((entry / "level").read_text())] = max(kibibytes, 16) << 10
         except (OSError, ValueError):
             continue
-    return sizes[1], sizes[2]
+    return sizes[1], sizes[2], sizes[3]

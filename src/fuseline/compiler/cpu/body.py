@@ -1,12 +1,13 @@
 """Evaluates a prologue or an epilogue over a box. Every kernel reads and writes its fields through this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
 
 from fuseline.compiler.cpu.code import Code, Index, Register, Type, dot
 from fuseline.compiler.cpu.statistics import Accumulator, Parts
-from fuseline.compiler.cpu.task import Task
+from fuseline.compiler.cpu.task import LINE_FLOATS, Task
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Function, Shape
 from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load, Segment
 from fuseline.ir.layout import ceil_divide
@@ -25,6 +26,10 @@ class Box:
     """The channel range starts at a multiple of this. None says that it covers all channels."""
     whole_vectors: bool = False
     """Whether the range along the width is known to hold a whole number of vectors."""
+    ahead: Shape = (0, 0, 0, 1, 0)
+    """How far ahead to prefetch. Short rows end before the hardware's prefetchers notice them."""
+    streams: int = 1
+    """In how many places each row is walked at once."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class _SegmentWriter:
                 operands = step.operands if isinstance(step, Apply) else ()
                 self.levels.append(max((self.levels[operand] for operand in operands), default=PER_CHANNEL))
         # A block boundary inside a segment that starts off the vector grid shifts the lanes.
-        self.on_grid = box.channel_block is None or segment.start % task.lanes == 0
+        self.on_grid = vector_axis == WIDTH or box.channel_block is None or segment.start % task.lanes == 0
 
     def emit(self) -> None:
         task, box, segment = self.task, self.box, self.segment
@@ -110,17 +115,51 @@ class _SegmentWriter:
         with (
             task.loop(box.starts[2], box.stops[2]) as depth,
             task.loop(box.starts[3], box.stops[3]) as height,
-            task.loop(box.starts[4], box.stops[4], task.lanes if self.vector_axis == WIDTH else 1) as width,
+            self._row() as width,
         ):
             tail = self._width_mask(width)
             positions = [(sample, column.channel, depth, height, width) for column in columns]
             masks = [column.mask if tail is None else tail for column in columns]
+            for position in positions[:: max(1, LINE_FLOATS // task.lanes)]:
+                self._prefetch(position)
             for column, position, mask in zip(columns, positions, masks, strict=True):
                 self._evaluate(column.values, PER_VOXEL, position, mask)
                 for store in self.segment.stores:
                     self._store(column.values[store.step], store.access, position, mask)
                 for index, accumulator in column.accumulators.items():
                     accumulator.add(column.values[self.segment.accumulations[index].step], tail)
+
+    @contextmanager
+    def _row(self) -> Iterator[Index]:
+        task, start, stop, streams = self.task, self.box.starts[WIDTH], self.box.stops[WIDTH], self.box.streams
+        step = task.lanes if self.vector_axis == WIDTH else 1
+        if streams == 1:
+            with task.loop(start, stop, step) as width:
+                yield width
+        else:
+            piece = (stop - start + (streams * step - 1)) // (streams * step) * step
+            with task.loop(start, start + piece, step) as first, task.loop(first, stop, piece) as width:
+                yield width
+
+    def _prefetch(self, position: Sequence[Index]) -> None:
+        for access in self.sources:
+            if access.argument != ANCHOR and not access.packed and not self._bypasses_cache(access):
+                pointer, element, stride = self._locate(access, position)
+                if stride == 1 and (distance := dot(self.box.ahead, access.strides)) != 0:
+                    self.task.prefetch(self.task.offset(pointer, element + distance), level=1)
+
+    def _bypasses_cache(self, access: Access) -> bool:
+        """Such stores must be whole, aligned vectors. Every tensor that we allocate starts on a cache line."""
+        if self.vector_axis == WIDTH:
+            whole = self.box.whole_vectors
+        else:
+            whole = (self.segment.stop - self.segment.start) % self.task.lanes == 0
+        return access.streamed and whole and self._is_aligned(access)
+
+    def _is_aligned(self, access: Access) -> bool:
+        """Whether each vector is a run of elements that starts at a multiple of its length."""
+        others = [access.offset, *(s for axis, s in enumerate(access.strides) if axis != self.vector_axis)]
+        return access.strides[self.vector_axis] == 1 and self.on_grid and all(n % self.task.lanes == 0 for n in others)
 
     def _width_mask(self, width: Index) -> Register | None:
         if self.vector_axis == CHANNEL or self.box.whole_vectors:
@@ -184,8 +223,7 @@ class _SegmentWriter:
     ) -> Register:
         task, lanes = self.task, self.task.lanes
         word, bits = _word(lanes), task.vector.of("i1")
-        others = [access.offset, *(s for axis, s in enumerate(access.strides) if axis != self.vector_axis)]
-        if stride == 1 and self.on_grid and all(number % lanes == 0 for number in others):
+        if self._is_aligned(access):
             value = task.load(word, task.offset(pointer, element // lanes, word))
             return task.convert("bitcast", task.convert("trunc", value, Type(f"i{lanes}")), bits)
         steps = task.constant(task.vector.of("i64"), [lane * stride for lane in range(lanes)])
@@ -200,6 +238,8 @@ class _SegmentWriter:
             word = _word(task.lanes)
             bits = task.convert("zext", task.convert("bitcast", value, Type(f"i{task.lanes}")), word)
             task.store(bits, task.offset(pointer, element // task.lanes, word))
+        elif self._bypasses_cache(access):
+            task.stream(value, task.offset(pointer, element))
         else:
             # Only a unit axis has stride zero in an output, and then the mask keeps one lane.
             task.store(value, task.strided(task.offset(pointer, element), stride or 1), mask)

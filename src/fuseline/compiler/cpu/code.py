@@ -237,6 +237,10 @@ class Code:
         name = f"llvm.masked.{verb}.{value.type.suffix}.{pointer.type.suffix}"
         self.call(VOID, name, value, pointer, *self._alignment_and_mask(value.type, mask))
 
+    def stream(self, vector: Register, pointer: Register) -> None:
+        """Stores past the caches, without first reading the line. The address must be aligned to the vector."""
+        self.emit(f"store {vector}, {pointer}, align {4 * self.lanes}, !nontemporal !{{i32 1}}")
+
     def strided(self, pointer: Register, stride: int) -> Register:
         """The address of a vector whose lanes lie `stride` floats apart."""
         if stride == 1:
@@ -255,8 +259,8 @@ class Code:
     # Control
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
             yield start
             return
         counter = self.variable(INDEX, start)
@@ -264,7 +268,7 @@ class Code:
             index = counter.get()
             go_on_if(index < stop)
             yield index
-            counter.set(self.assign(INDEX, f"add nsw {index}, {step}"))
+            counter.set(self.assign(INDEX, f"add nsw {index}, {self.coerce(INDEX, step).name}"))
 
     @contextmanager
     def loops(self, counts: Sequence[Index], steps: Sequence[int] | None = None) -> Iterator[list[Index]]:

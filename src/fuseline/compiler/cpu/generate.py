@@ -19,7 +19,7 @@ class Source:
 
 
 def generate(kernel: Kernel, target: Target, architecture: str) -> Source:
-    task = Task(target.lanes, target.registers)
+    task = Task(target.lanes)
     match kernel:
         case Sweep():
             generate_sweep(task, kernel)

@@ -30,9 +30,8 @@ class Context(IntEnum):
 class Task(Code):
     """The code of one task. A generator writes into it."""
 
-    def __init__(self, lanes: int, registers: int) -> None:
+    def __init__(self, lanes: int) -> None:
         super().__init__(lanes)
-        self.registers = registers
         self.index = Register(self, INDEX, "%task")
         self.scratch = Register(self, POINTER, "%scratch")
         self.scratch_floats = 0
@@ -60,6 +59,8 @@ def module(task: Task, architecture: str) -> str:
         go_on_if(first < tasks)
         with worker.loop(first, worker.minimum(first + draw, tasks)) as index:
             worker.emit(f"call void @task({index}, {scratch}, {context})")
+    # Streamed stores are not ordered with the pool's own signal that this thread is done.
+    worker.emit("fence seq_cst")
     width = 32 * task.lanes
     return "\n".join(
         [

@@ -66,6 +66,7 @@ class BodyWriter:
     signature: Signature
     restride: Callable[[Shape], Shape] = tuple
     """From a field's strides to those along the kernel's own axes."""
+    streams: bool = False
 
     def prologue(self, value: Value) -> Body:
         breaks = self.expressions.reading(value).breaks
@@ -85,7 +86,7 @@ class BodyWriter:
             known: dict[_Use, int] = {}
             roots = [*stores, *(partial.operand for partial in partials)]
             results = {root: self._evaluate(_use(root, start), steps, known, stores, anchor) for root in roots}
-            written = tuple(Store(results[value], self._access(_use(value, start))) for value in stores)
+            written = tuple(Store(results[value], self._access(_use(value, start), self.streams)) for value in stores)
             accumulations = tuple(
                 Accumulate(results[p.operand], self.signature.position(p.buffer), p.statistic, p.per_sample)
                 for p in partials
@@ -131,12 +132,12 @@ class BodyWriter:
             inputs = inputs[:1]
         return [_use(value, channel, use.moves) for value in inputs]
 
-    def _access(self, use: _Use) -> Access:
+    def _access(self, use: _Use, streamed: bool = False) -> Access:
         placement = self.placements[use.value]
         strides = list(self.restride(placement.strides))
         offset = use.channel * strides[CHANNEL]
         strides[CHANNEL] *= use.moves
-        return Access(self.signature.position(placement.buffer), tuple(strides), offset, placement.packed)
+        return Access(self.signature.position(placement.buffer), tuple(strides), offset, placement.packed, streamed)
 
 
 def _use(value: Value, channel: int, moves: bool = True) -> _Use:

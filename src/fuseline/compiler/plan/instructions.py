@@ -35,6 +35,7 @@ from fuseline.ir.layout import ceil_divide, channels_last, dense_strides, round_
 from fuseline.ir.program import Alias, Fallback, Instruction, Launch
 from fuseline.ir.tiling import Axis, Convolution
 from fuseline.perf.convolution import gradient_shares
+from fuseline.perf.cost import FLOAT_BYTES
 from fuseline.perf.machine import Machine
 
 
@@ -89,9 +90,11 @@ class InstructionWriter:
                 self._place(value)
         settled = [self._placements[v].strides for v in (*group.reads, *group.stores) if v in self._placements]
         walk = choose_walk(shape, settled, self.machine)
-        box, channel_block = walk.box(self.machine.target.lanes)
+        box, channel_block = walk.box(self.machine)
         kernel = Sweep(shape[CHANNEL], walk.extent, box, channel_block, walk.vector_axis, ())
-        writer = BodyWriter(self.expressions, self._placements, Signature(), walk.restride)
+        moved = FLOAT_BYTES * sum(v.elements for v in (*group.reads, *group.stores) if not v.is_mask)
+        streams = moved > self.machine.level3_bytes
+        writer = BodyWriter(self.expressions, self._placements, Signature(), walk.restride, streams)
         body, outputs = self._epilogue(group, writer, walk, box[0], kernel.boxes_per_sample)
         self._launch(replace(kernel, body=body), writer.signature, outputs, shape[BATCH])
 

@@ -9,8 +9,8 @@ from fuseline.ir.layout import ceil_divide, round_up, voxel_stride
 from fuseline.perf.cost import Work, seconds
 from fuseline.perf.machine import Machine
 
-# Numbers in a task: long enough runs for the prefetchers, and still several tasks in a small field.
-TASK_NUMBERS = 1 << 15
+# Numbers in a task: long runs for the prefetchers, but short enough to give each thread some of a small field.
+LARGEST_TASK, SMALLEST_TASK = 1 << 17, 1 << 13
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,12 @@ class Walk:
         assert step is not None
         return (*strides[:DEPTH], 0, 0, step)
 
-    def box(self, lanes: int) -> tuple[Shape, int]:
+    def box(self, machine: Machine) -> tuple[Shape, int]:
         """What a task takes along batch, depth, height and width, and how many channels."""
-        channels = self.shape[CHANNEL]
+        channels, lanes = self.shape[CHANNEL], machine.target.lanes
+        numbers = min(LARGEST_TASK, max(SMALLEST_TASK, prod(self.shape[CHANNEL:]) // (4 * machine.threads)))
         # Sizes fill up from the axis that is innermost in memory.
-        room = max(1, TASK_NUMBERS // channels) if self.vector_axis == CHANNEL else TASK_NUMBERS
+        room = max(1, numbers // channels) if self.vector_axis == CHANNEL else numbers
         sizes = []
         for length in reversed(self.extent):
             sizes.append(ceil_divide(length, ceil_divide(length, room)))
