@@ -1,14 +1,15 @@
 """Fits the cost function's unit times to this machine, and prints them as they stand in `perf/cost.py`.
 
 It times convolutions that are in none of the workloads, each under schedules near to and far from the
-planner's choice, then solves for non-negative unit times with the least relative error.
+planner's choice, then solves for the unit times with the least relative error.
 """
 
 import argparse
 import pickle
 import random
 import statistics
-import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy
@@ -22,8 +23,9 @@ from fuseline.ir.builder import Builder
 from fuseline.ir.graph import Graph, Statistic, Window
 from fuseline.ir.layout import channels_last, dense_strides
 from fuseline.perf.convolution import correlate_work, gradient_work
-from fuseline.perf.cost import Work
+from fuseline.perf.cost import UNIT_SECONDS, Work
 
+STIFFNESS = 0.7
 # batch, input channels, output channels, extent, taps, stride
 LAYERS = [
     (2, 32, 32, (24, 40, 40), (3, 3, 3), 1),
@@ -61,11 +63,12 @@ def build(layer, kind):
 
 def measure(graph, machine, candidates, generator):
     """Times several schedules of the graph's convolution, interleaved."""
-    problems, runners = [], []
+    problems, runners, options = [], [], []
 
     def scheduler(convolution, batch, gradient, _):
-        options = spaces(convolution, batch, gradient, machine, winograd=True)
-        options.sort(key=lambda space: space.seconds(space.start()))
+        if not options:
+            options.extend(spaces(convolution, batch, gradient, machine, winograd=True))
+            options.sort(key=lambda space: space.seconds(space.start()))
         space = options[int(generator.random() ** 2 * len(options))]
         point = list(space.descend(space.start()))
         for axis in generator.sample(range(len(point)), generator.choice([0, 1, 2, 3])):
@@ -76,30 +79,26 @@ def measure(graph, machine, candidates, generator):
     for _ in range(candidates):
         runners.append(Runner(make_plan(graph, machine, scheduler).forward, machine.target))
     tensors = [torch.empty_strided(value.shape, value.strides).normal_() for value in graph.inputs]
-    times = [[] for _ in runners]
-    for _ in range(5):
-        for runner, samples in zip(runners, times, strict=True):
-            start = time.perf_counter()
-            runner(list(tensors))
-            samples.append(time.perf_counter() - start)
-    return list(zip(problems, map(min, times), strict=True))
+    square = torch.randn(768, 768)
+    calls = [lambda: square @ square, *(partial(lambda run: run(list(tensors)), runner) for runner in runners)]
+    rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(7)]
+    yardstick, *times = map(statistics.median, zip(*rounds, strict=True))
+    return yardstick, list(zip(problems, times, strict=True))
 
 
-def fit(groups, machine):
+def fit(timings, machine):
+    # A shared machine changes speed from minute to minute, which the matrix product timed with each group shows.
+    quickest = min(yardstick for yardstick, _ in timings)
+    groups = [[(problem, time * quickest / yardstick) for problem, time in group] for yardstick, group in timings]
     rows = []
     for (gradient, *problem), seconds in (sample for group in groups for sample in group):
         work, tasks = (gradient_work if gradient else correlate_work)(*problem, machine)
         rows.append(numpy.array(work) / tasks * -(-tasks // machine.threads) / seconds)
-    terms = numpy.array(rows)
-    active = list(range(terms.shape[1]))
-    while True:
-        scale = terms[:, active].mean(0)
-        solution = numpy.linalg.lstsq(terms[:, active] / scale, numpy.ones(len(terms)), rcond=None)[0]
-        if solution.min() >= 0:
-            break
-        del active[solution.argmin()]
-    units = numpy.zeros(terms.shape[1])
-    units[active] = solution / scale
+    terms, present = numpy.array(rows), numpy.array(UNIT_SECONDS)
+    # Terms that rise and fall together cannot be told apart, so each is held lightly to its present value.
+    system = numpy.vstack([terms * present, STIFFNESS * numpy.eye(len(present))])
+    wanted = numpy.concatenate([numpy.ones(len(terms)), numpy.full(len(present), STIFFNESS)])
+    units = present * numpy.linalg.lstsq(system, wanted, rcond=None)[0].clip(0.1)
     ratios = iter(terms @ units)
     errors, regrets = [], []
     for group in groups:

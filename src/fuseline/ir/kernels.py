@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 
 from fuseline.ir.graph import Constant, Function, Shape, Statistic
-from fuseline.ir.layout import ceil_divide, dense_strides, round_up
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
 from fuseline.ir.tiling import Convolution, Cut, Schedule, boxes_per_sample, cuts
 
 ANCHOR = -1
@@ -150,11 +150,14 @@ class Filters:
 
     @property
     def strides(self) -> Shape:
-        return dense_strides(self.shape)
+        _, position, *inner = dense_strides(self.shape)
+        # A transform touches all positions at once, and a power of two apart they would share a few cache sets.
+        position += LINE_FLOATS
+        return (self.shape[1] * position, position, *inner)
 
     @property
     def elements(self) -> int:
-        return prod(self.shape)
+        return self.shape[0] * self.strides[0]
 
     def tasks(self) -> int:
         return self.shape[0] * ceil_divide(self.input_channels, ROW_GROUP)

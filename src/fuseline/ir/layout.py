@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape
 
+LINE_FLOATS = 16
+"""float32 numbers in a cache line."""
+
 
 def ceil_divide(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

@@ -80,6 +80,11 @@ def _overflow(size: float, capacity: int) -> float:
     return min(1.0, max(0.0, size / capacity - 0.6) / 0.8)
 
 
+def _spill(size: float, machine: Machine) -> float:
+    """As `_overflow`, but it goes on rising: what is many times too large also misses the shared cache."""
+    return _overflow(size, machine.level2_bytes) + sum(_overflow(size, n * machine.level2_bytes) for n in (2, 4, 8)) / 2
+
+
 def _field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
     inputs = prod(axis.inputs for axis in convolution.axes) * convolution.input_channels
     outputs = prod(axis.outputs for axis in convolution.axes) * convolution.output_channels
@@ -122,10 +127,13 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
         pointwise_vectors=(staged_in * blocks + staged_out) * BODY_INSTRUCTIONS,
         gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
-        spilled_bytes=weights * census.boxes * _overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
-        + 2 * written * _overflow(scratch + streamed + min(weights / blocks, scratch), machine.level2_bytes)
+        streamed_bytes=weights * census.boxes * _overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
+        + reread_weights * _overflow(weight_slice + left_slice, machine.level2_bytes)
         + max(0, census.input_voxels * channels * FLOAT_BYTES * blocks - input_bytes),
-        memory_bytes=input_bytes + output_bytes + 2 * weights,
+        spilled_bytes=2 * written * _spill(scratch + streamed + min(weights / blocks, scratch), machine)
+        + left * column_tiles * _overflow(weight_slice + left_slice, machine.level2_bytes),
+        filter_bytes=weights,
+        memory_bytes=input_bytes + output_bytes,
     )
     return work, census.boxes * blocks
 
@@ -174,10 +182,12 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
         pointwise_vectors=(staged_in * output_blocks + staged_out * input_blocks) * BODY_INSTRUCTIONS,
         gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + 2 * sums * census.boxes + reread,
-        spilled_bytes=2 * sums * census.boxes * _overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
-        + 2 * written * _overflow(scratch + streamed + min(sums / blocks, scratch), machine.level2_bytes)
+        streamed_bytes=2 * sums * census.boxes * _overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
         + max(0, census.input_voxels * channels * FLOAT_BYTES * output_blocks - input_bytes)
         + output_bytes * (input_blocks - 1),
-        memory_bytes=input_bytes + output_bytes + 2 * sums * shares,
+        spilled_bytes=2 * written * _spill(scratch + streamed + min(sums / blocks, scratch), machine)
+        + reread * _overflow(slices, machine.level2_bytes),
+        filter_bytes=sums * shares,
+        memory_bytes=input_bytes + output_bytes,
     )
     return work, shares * blocks

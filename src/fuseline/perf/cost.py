@@ -28,22 +28,28 @@ class Work(NamedTuple):
     gathered_numbers: float = 0
     """Numbers read or written one at a time."""
     level2_bytes: float = 0
+    streamed_bytes: float = 0
+    """Weights and halos that come again from beyond the second-level cache, in order and prefetched."""
     spilled_bytes: float = 0
-    """Bytes that are used again, but only after they have left the second-level cache."""
+    """Scratch memory and sums that have left the second-level cache before they are used again."""
+    filter_bytes: float = 0
+    """Packed weights written, or shares of their gradient read."""
     memory_bytes: float = 0
 
 
 # Seconds for one unit on one thread, fitted by benchmarks/fit_costs.py on a 2.0 GHz Skylake Xeon.
 UNIT_SECONDS = Work(
-    multiply_adds=2.6e-10,
-    tile_vectors=5e-10,
-    loops=2e-9,
-    transform_vectors=3e-10,
-    pointwise_vectors=3e-10,
-    gathered_numbers=1e-9,
+    multiply_adds=2.8e-10,
+    tile_vectors=6e-10,
+    loops=3e-9,
+    transform_vectors=5e-10,
+    pointwise_vectors=4e-10,
+    gathered_numbers=2.5e-9,
     level2_bytes=1e-11,
+    streamed_bytes=2.5e-11,
     spilled_bytes=4e-11,
-    memory_bytes=1e-10,
+    filter_bytes=4e-10,
+    memory_bytes=1.3e-10,
 )
 LAUNCH_SECONDS = 1.5e-5
 TASK_SECONDS = 2e-7

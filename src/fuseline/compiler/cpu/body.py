@@ -7,10 +7,10 @@ from math import gcd
 
 from fuseline.compiler.cpu.code import Code, Index, Register, Type, dot
 from fuseline.compiler.cpu.statistics import Accumulator, Parts
-from fuseline.compiler.cpu.task import LINE_FLOATS, Task
+from fuseline.compiler.cpu.task import Task
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Function, Shape
 from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load, Segment
-from fuseline.ir.layout import ceil_divide
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide
 
 # How often a step's value changes, which is how deep in the loops it is computed.
 PER_CHANNEL, PER_SAMPLE, PER_VOXEL = range(3)

@@ -12,9 +12,10 @@ from fuseline.compiler.cpu.code import INDEX, Index, Register, dot, unravel
 from fuseline.compiler.cpu.product import RegisterTile, grid_offsets
 from fuseline.compiler.cpu.staging import Channels, Place, Side, channel_block, locate_box, make_sides
 from fuseline.compiler.cpu.statistics import Parts
-from fuseline.compiler.cpu.task import LINE_FLOATS, Task
+from fuseline.compiler.cpu.task import Task
 from fuseline.compiler.cpu.winograd import Matrix, Transforms, transforms, transpose
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
+from fuseline.ir.layout import LINE_FLOATS
 from fuseline.ir.tiling import Cut
 
 # Input channels in one iteration of the innermost loop.

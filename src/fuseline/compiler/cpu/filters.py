@@ -11,10 +11,15 @@ from fuseline.compiler.cpu.winograd import Grid, Matrix, emit_transform, transfo
 from fuseline.ir.kernels import ROW_GROUP, Pack, Unpack
 from fuseline.ir.layout import ceil_divide, dense_strides
 
+# Each position is a stream of its own, far more of them than the hardware's prefetchers follow.
+ROWS_AHEAD = 2
+
 
 def generate_pack(task: Task, kernel: Pack) -> None:
     filters = kernel.filters
     with _each_filter(task, kernel, weight_argument=0, packed_argument=1) as one:
+        with task.loops(filters.points) as point:
+            task.prefetch(task.offset(_at(task, one.packed, point), ROWS_AHEAD * filters.columns), level=2)
         source = one.work if max(filters.tile) > 1 else one.packed
         with task.loops(one.taps) as taps:
             task.store(task.load(task.vector, one.weight_at(task, taps), one.mask), _at(task, source, taps))
@@ -26,9 +31,11 @@ def generate_unpack(task: Task, kernel: Unpack) -> None:
     with _each_filter(task, kernel, weight_argument=1, packed_argument=0) as one:
         with task.loops(filters.points) as point:
             address = _at(task, one.packed, point)
-            total = task.variable(task.vector, task.load(task.vector, address))
-            with task.loop(1, task.batch) as share:
-                total.set(total.get() + task.load(task.vector, task.offset(address, share * filters.elements)))
+            total = task.variable(task.vector, 0)
+            with task.loop(0, task.batch) as share:
+                term = task.offset(address, share * filters.elements)
+                task.prefetch(task.offset(term, ROWS_AHEAD * filters.columns), level=2)
+                total.set(total.get() + task.load(task.vector, term))
             task.store(total.get(), _at(task, one.work, point))
         matrices = [None if matrix is None else transpose(matrix) for matrix in one.matrices]
         emit_transform(task, matrices, one.work, one.work, one.work)

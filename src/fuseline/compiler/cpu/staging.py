@@ -8,11 +8,11 @@ from typing import Any
 from fuseline.compiler.cpu.body import Box, Stage, emit_body
 from fuseline.compiler.cpu.code import INDEX, Index, Register, dot, unravel
 from fuseline.compiler.cpu.statistics import Parts
-from fuseline.compiler.cpu.task import LINE_FLOATS, Task
+from fuseline.compiler.cpu.task import Task
 from fuseline.compiler.cpu.winograd import Grid, Matrix, emit_transform
 from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import Body, Tiled
-from fuseline.ir.layout import ceil_divide, dense_strides, round_up
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
 from fuseline.ir.tiling import Axis, Cut, cut
 
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from fuseline.compiler.cpu.code import INDEX, POINTER, VOID, Code, Register, Type
+from fuseline.ir.layout import LINE_FLOATS, round_up
 
 ENTRY = "worker"
-LINE_FLOATS = 16
 
 
 class Context(IntEnum):
@@ -45,7 +45,7 @@ class Task(Code):
     def reserve(self, floats: int) -> Register:
         """Memory that only this thread uses. It starts on a cache line and holds whatever was there before."""
         pointer = self.offset(self.scratch, self.scratch_floats)
-        self.scratch_floats += -(-floats // LINE_FLOATS) * LINE_FLOATS
+        self.scratch_floats += round_up(floats, LINE_FLOATS)
         return pointer
 
 
