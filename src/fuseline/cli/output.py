@@ -1,0 +1,19 @@
+"""What the commands' output has in common. Results go to standard output and progress to standard error."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich import progress
+from rich.console import Console
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+
+
+def console(stderr: bool = False) -> Console:
+    # Names and messages come from users' files, and must stay text.
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def track(items: Sequence[Any], description: str) -> Iterable[Any]:
+    return progress.track(items, f"{description:<26}", console=Console(stderr=True), update_period=0.5, refresh_per_second=2)

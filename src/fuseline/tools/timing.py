@@ -1,0 +1,37 @@
+"""Fair timing on a noisy machine."""
+
+import ctypes
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+
+
+def race(contenders: Mapping[str, Callable[[], object]], rounds: Iterable[object]) -> dict[str, float]:
+    """Each contender's median seconds. They take turns, so a slow spell of the machine hits them all."""
+    for run in contenders.values():
+        run()
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for _ in rounds:
+        for name in order:
+            start = time.perf_counter()
+            contenders[name]()
+            times[name].append(time.perf_counter() - start)
+        order = [*order[1:], order[0]]
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def favour_peers() -> None:
+    """Flushes denormals and keeps freed memory, for the whole process. Our kernels need neither.
+
+    Call it before PyTorch starts its threads, which inherit the floating-point mode.
+    """
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4
+        library = ctypes.CDLL(None)
+        library.mallopt(most_mappings, 0)
+        library.mallopt(trim_threshold, -1)

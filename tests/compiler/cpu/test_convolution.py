@@ -1,0 +1,115 @@
+"""The convolution kernels under every kind of schedule, not only the ones that the planner likes."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import assume, given, settings, strategies
+from support import Ran, assert_close, assert_matches_float64, channel_counts, channels_last, on_target, targets
+from torch import nn
+
+import fuseline
+from fuseline.compiler import driver
+from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.plan.schedule import spaces
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
+
+pytestmark = pytest.mark.usefixtures("guarded_buffers")
+
+LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
+
+
+def any_schedule(random, tile=None):
+    def scheduler(convolution, batch, gradient, machine, winograd):
+        options = spaces(convolution, batch, gradient, machine, winograd)
+        space = random.choice([option for option in options if tile in (None, option.tile)])
+        return space.schedule(tuple(random.randrange(len(option)) for option in space.options))
+
+    return mock.patch.object(driver, "choose_schedule", scheduler)
+
+
+@strategies.composite
+def cases(draw, layers, kernels, strides):
+    rank = draw(strategies.sampled_from([3, 2, 1]))
+
+    def per_axis(choices):
+        return tuple(draw(strategies.sampled_from(choices)) for _ in range(rank))
+
+    kernel, stride, padding, extent = per_axis(kernels), per_axis(strides), per_axis([1, 0, 2]), per_axis(range(1, 14))
+    extra = {}
+    if layers is TRANSPOSED:
+        extra["output_padding"] = tuple(draw(strategies.integers(0, step - 1)) for step in stride)
+        extent = tuple(size // 2 + 1 for size in extent)
+        assume(all((e - 1) * s + k > 2 * p for e, s, k, p in zip(extent, stride, kernel, padding, strict=True)))
+    else:
+        extent = tuple(max(e, k - 2 * p) for e, k, p in zip(extent, kernel, padding, strict=True))
+    inputs, outputs = draw(channel_counts), draw(channel_counts)
+    torch.manual_seed(draw(strategies.integers(0, 1000)))
+    layer = layers[rank](inputs, outputs, kernel, stride, padding, bias=draw(strategies.booleans()), **extra)
+    x = torch.randn(draw(strategies.integers(1, 3)), inputs, *extent) + draw(strategies.sampled_from([0, 100]))
+    # A lone sum can cancel to nothing, and then has no relative accuracy in any arithmetic.
+    assume(min(x.numel(), layer(x).numel(), layer.weight.numel()) >= 8)
+    return layer, channels_last(x) if draw(strategies.booleans()) else x
+
+
+def check(case, random, target):
+    with on_target(target), any_schedule(random):
+        ran = assert_matches_float64(*case)
+    assert len(ran.kernels(Correlate)) == 2
+    assert len(ran.kernels(CorrelateGradient)) == 1
+
+
+@given(cases(LAYERS, [3], [1]), strategies.randoms(), targets)
+def test_three_taps_under_any_tile(case, random, target):
+    check(case, random, target)
+
+
+@given(cases(LAYERS, [3, 1, 2, 4, 5], [1, 2, 3]), strategies.randoms(), targets)
+def test_any_kernel_stride_and_padding(case, random, target):
+    check(case, random, target)
+
+
+@given(cases(TRANSPOSED, [2, 3, 1, 4], [2, 1, 3]), strategies.randoms(), targets)
+def test_transposed(case, random, target):
+    check(case, random, target)
+
+
+@pytest.mark.parametrize("tile", [(4, 4, 4), (2, 4, 1), (1, 1, 1)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 3), (7, 17)])
+@settings(max_examples=1)
+@given(random=strategies.randoms())
+def test_each_algorithm_with_mean_100_on_sizes_off_the_tile(tile, inputs, outputs, random):
+    with any_schedule(random, tile):
+        ran = assert_matches_float64(nn.Conv3d(inputs, outputs, 3, padding=1), 100 + torch.randn(2, inputs, 7, 9, 13))
+    assert {kernel.schedule.tile for kernel in ran.kernels(Tiled)} == {tile}
+
+
+@pytest.mark.parametrize("stride", [(2, 2, 2), (1, 2, 2)])
+def test_transposed_with_kernel_equal_to_stride(stride):
+    assert_matches_float64(nn.ConvTranspose3d(17, 7, stride, stride), torch.randn(2, 17, 3, 5, 7))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_the_planner_takes_winograd_for_a_large_layer_and_stays_accurate(threads):
+    torch.set_num_threads(threads)
+    ran = assert_matches_float64(nn.Conv3d(16, 16, 3, padding=1), 100 + torch.randn(1, 16, 30, 41, 48))
+    assert all(max(kernel.schedule.tile) == 4 for kernel in ran.kernels(Tiled))
+
+
+def test_wide_layers():
+    assert_matches_float64(nn.Conv2d(200, 136, 3, padding=1), torch.randn(3, 200, 7, 7))
+
+
+def test_direct_convolution_keeps_zeros_and_infinities_where_pytorch_has_them(monkeypatch):
+    monkeypatch.setenv("FUSELINE_DIRECT", "1")
+    layer = nn.Conv3d(16, 16, 3, padding=1, bias=False)
+    x = torch.zeros(1, 16, 16, 16, 16)
+    x[0, 3, 5, 5, 5], x[0, 2, 11, 11, 11] = torch.inf, 1
+    expected = nn.functional.conv3d(x.double(), layer.weight.double(), padding=1)
+    with recording() as events:
+        result = fuseline.compile(layer)(x)
+    assert [kernel.schedule.tile for kernel in Ran(events).kernels(Correlate)] == [(1, 1, 1)]
+    assert torch.equal(result == 0, expected == 0)
+    assert torch.equal(result.isinf(), expected.isinf())
+    assert_close(result.nan_to_num(torch.nan, 0, 0), expected.nan_to_num(0, 0, 0))

@@ -1,0 +1,61 @@
+"""Networks wired at random, which bring the planner to fusions that nobody thought of."""
+
+import pytest
+import torch
+from hypothesis import given, strategies
+from support import assert_matches_float64, channels_last, on_target, randomized, targets
+from torch import nn
+
+pytestmark = pytest.mark.usefixtures("guarded_buffers")
+
+
+class RandomNetwork(nn.Module):
+    """Each step reads one or two earlier fields, all of the same extent."""
+
+    def __init__(self, random, inputs):
+        super().__init__()
+        self.layers, self.steps, widths = nn.ModuleList(), [], [inputs]
+        for _ in range(random.randint(3, 10)):
+            first = max(random.randrange(len(widths)), random.randrange(len(widths)))
+            width, new = widths[first], random.choice([1, 3, 7, 16, 17, 32])
+            kind = random.choice(["layer", "layer", "layer", "add", "multiply", "cat", "gate"])
+            second = random.choice([index for index, other in enumerate(widths) if other == width or kind == "cat"])
+            layer, result = random.choice(
+                [
+                    (nn.Conv2d(width, new, 3, padding=1), new),
+                    (nn.Conv2d(width, new, 1, bias=False), new),
+                    (nn.Sequential(nn.Conv2d(width, 8, 3, 2, 1), nn.ReLU(), nn.ConvTranspose2d(8, new, 2, 2)), new),
+                    (nn.Sequential(nn.Conv2d(width, new, 3, padding=1), nn.BatchNorm2d(new), nn.ReLU()), new),
+                    (nn.Sequential(nn.InstanceNorm2d(width, affine=True), nn.LeakyReLU(inplace=True)), width),
+                    (nn.BatchNorm2d(width).eval(), width),
+                    (nn.LeakyReLU(0.3), width),
+                ]
+            )
+            self.layers.append(layer if kind == "layer" else nn.Identity())
+            self.steps.append((kind, first, second))
+            widths.append({"layer": result, "cat": width + widths[second]}.get(kind, width))
+        self.outputs = sorted({len(self.steps), random.randint(1, len(self.steps))})
+
+    def forward(self, x):
+        fields = [x]
+        for layer, (kind, first, second) in zip(self.layers, self.steps, strict=True):
+            a, b = fields[first], fields[second]
+            if kind == "layer":
+                fields.append(layer(a))
+            elif kind == "cat":
+                fields.append(torch.cat([a, b], 1))
+            elif kind == "gate":
+                fields.append(a * (1 + b.mean([2, 3], keepdim=True)))
+            else:
+                fields.append(a + b if kind == "add" else a * b)
+        return [fields[index] for index in self.outputs]
+
+
+@given(strategies.randoms(use_true_random=True), targets)
+def test_random_networks_match_float64(random, target):
+    torch.manual_seed(random.randrange(1000))
+    channels = random.choice([3, 16, 17])
+    # Fusions are decided by their cost, so small and large fields take different ways.
+    x = torch.randn(random.randint(1, 3), channels, *random.choice([(6, 10), (36, 44)]))
+    with on_target(target):
+        assert_matches_float64(randomized(RandomNetwork(random, channels)), random.choice([x, channels_last(x)]))

@@ -1,0 +1,63 @@
+"""The 3D workloads, whole, on small inputs."""
+
+import copy
+
+import pytest
+import torch
+from support import Ran, assert_close, assert_matches_float64, randomized, relative_error
+from torch.nn import functional
+
+import fuseline
+from fuseline.compiler.cpu.runner import recording
+from fuseline.ir.kernels import CorrelateGradient
+from fuseline.tools.workloads import UNet3d, resnet3d
+
+NETWORKS = {
+    "resnet3d": (resnet3d, (3, 1, 13, 16, 18), ["aten.addmm", "aten.mm", "aten.sum"]),
+    "unet3d": (lambda: UNet3d((16, 32, 64)), (2, 1, 16, 20, 24), []),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_outputs_gradients_and_buffers_match_float64(name, training):
+    build, shape, linear_layer = NETWORKS[name]
+    assert_matches_float64(randomized(build()).train(training), torch.randn(shape), fallbacks=linear_layer)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_inference_matches_float64(name):
+    build, shape, linear_layer = NETWORKS[name]
+    model, x = randomized(build()).eval(), torch.randn(shape)
+    with torch.no_grad(), recording() as events:
+        assert_close(fuseline.compile(copy.deepcopy(model))(x), model.double()(x.double()))
+    assert Ran(events).kernels() and list(Ran(events).fallbacks) == linear_layer[:1]
+
+
+def train(model, batches):
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True), []
+    for x, target in batches:
+        optimizer.zero_grad()
+        losses.append(functional.cross_entropy(model(x), target))
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_thirty_steps_follow_eagers_loss_curve_and_running_statistics(name):
+    build, shape, _ = NETWORKS[name]
+    eager = build()
+    ours = fuseline.compile(copy.deepcopy(eager))
+    inputs = torch.randn(5, *shape)
+    batches = [(x, (x[:, 0] > 0).long() if name == "unet3d" else torch.arange(len(x))) for x in inputs] * 6
+    with recording() as events:
+        curve = train(ours, batches)
+    expected = train(eager, batches)
+    assert Ran(events).kernels(CorrelateGradient)
+    assert expected[-1] < 0.9 * expected[0]
+    print((curve / expected - 1).abs().max(), [relative_error(a, b.double()) for a, b in zip(ours.buffers(), eager.buffers())])
+    # Any two float32 runs drift apart as ReLUs flip on rounding. A wrong gradient or update shows at 1e-2 and more.
+    torch.testing.assert_close(curve, expected, rtol=2e-3, atol=0)
+    for (buffer_name, buffer), wanted in zip(ours.named_buffers(), eager.buffers(), strict=True):
+        assert relative_error(buffer, wanted.double()) < 5e-3, buffer_name

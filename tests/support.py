@@ -1,0 +1,181 @@
+"""Comparing with float64, and seeing what ran."""
+
+import copy
+import operator
+import os
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from hypothesis import strategies
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+import fuseline
+from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.frontend.backend import backend
+from fuseline.ir.program import Fallback, Launch
+
+TOLERANCE = 2e-5
+# Operators that compute nothing, or only count batches.
+BOOKKEEPING = ("a view", "torch.int64")
+ACTIVATIONS = (torch.relu, torch.relu_, functional.relu, functional.leaky_relu)
+
+channel_counts = strategies.sampled_from([1, 3, 7, 17, 16, 24, 32, 40])
+targets = strategies.sampled_from(["avx512", "avx2", "neon"])
+
+
+def on_target(name):
+    return mock.patch.dict(os.environ, FUSELINE_TARGET=name)
+
+
+def relative_error(result, reference):
+    assert result.shape == reference.shape
+    difference = (result.detach().double() - reference.detach()).norm()
+    return float(difference / reference.detach().norm()) if difference != 0 else 0.0
+
+
+def assert_close(result, reference, what="result", tolerance=TOLERANCE):
+    error = relative_error(result, reference)
+    assert error <= tolerance, f"{what} is off by {error:.1e}"
+
+
+@dataclass
+class Ran:
+    events: list
+
+    def kernels(self, kind=object):
+        launches = (event.instruction for event in self.events if isinstance(event.instruction, Launch))
+        return [launch.kernel for launch in launches if isinstance(launch.kernel, kind)]
+
+    @property
+    def fallbacks(self):
+        """Reasons by operator, less the bookkeeping."""
+        operations = (event.instruction.operation for event in self.events if isinstance(event.instruction, Fallback))
+        return {o.name: o.reason for o in operations if not any(word in o.reason for word in BOOKKEEPING)}
+
+
+class Function(nn.Module):
+    """A model from a function of `self` and the inputs, and the layers that it uses."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def randomized(model):
+    """Norms start as the identity, which would hide mistakes in their weights and running statistics."""
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.dim() == 1 and tensor.is_floating_point():
+                tensor.uniform_(0.5, 1.5) if name.endswith(("var", "weight")) else tensor.uniform_(-0.5, 0.5)
+    return model
+
+
+def our_signs(model, inputs):
+    """Where each activation's result is positive when our kernels compute it."""
+    signs = []
+
+    def tapping(module, examples):
+        graph = module.graph
+        taps = []
+        for node in [node for node in graph.nodes if node.target in ACTIVATIONS]:
+            with graph.inserting_after(node):
+                taps.append(graph.call_function(operator.gt, (node, 0)))
+        output = graph.output_node()
+        kept = len(output.args[0])
+        output.args = ((*output.args[0], *taps),)
+        compiled = backend(module, examples)
+
+        def run(*arguments):
+            results = compiled(*arguments)
+            signs.extend(results[kept:])
+            return results[:kept]
+
+        return run
+
+    twin = copy.deepcopy(model)
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.compile(lambda *inputs: twin(*inputs), backend=tapping, dynamic=False)(*(x.clone() for x in inputs))
+    return signs
+
+
+class WithSigns(TorchFunctionMode):
+    """Makes activations follow given signs, since one that flips on rounding moves a gradient by 1e-3.
+
+    It also checks that the signs differ from the true ones only where the value is zero to within rounding.
+    """
+
+    def __init__(self, signs):
+        super().__init__()
+        self.signs = list(signs)
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        if function not in ACTIVATIONS:
+            return function(*arguments, **keywords)
+        x, positive = arguments[0], self.signs.pop(0)
+        assert (x[positive != (x > 0)].abs() <= 5 * TOLERANCE * x.square().mean().sqrt()).all()
+        return torch.where(positive, x, x * keywords.get("negative_slope", 0))
+
+
+def assert_matches_float64(model, *inputs, fallbacks=(), prepare=fuseline.compile, signs=None):
+    """Checks outputs, gradients and buffers, the strides of the first two, and that only `fallbacks` fell back."""
+    reference, eager = copy.deepcopy(model).double(), copy.deepcopy(model)
+    with Activations() as seen:
+        eager_outputs = tree_leaves(eager(*(x.clone() for x in inputs)))
+    signs = signs or (our_signs(model, inputs) if seen.count else [])
+    ours = [x.detach().requires_grad_() for x in inputs]
+    exact = [x.detach().double().contiguous().requires_grad_() for x in inputs]
+    with WithSigns(signs):
+        expected = tree_leaves(reference(*exact))
+    with recording() as events:
+        outputs = tree_leaves(prepare(model)(*ours))
+        gradients = [torch.randn_like(output) for output in outputs]
+        torch.autograd.backward(outputs, gradients)
+    torch.autograd.backward(expected, [gradient.double().contiguous() for gradient in gradients])
+
+    ran = Ran(events)
+    assert ran.kernels()
+    assert sorted(ran.fallbacks) == sorted(fallbacks), ran.fallbacks
+    for index, (output, wanted, plain) in enumerate(zip(outputs, expected, eager_outputs, strict=True)):
+        assert_close(output, wanted, f"output {index}")
+        assert same_layout(output, plain)
+    for (name, buffer), wanted in zip(model.named_buffers(), reference.buffers(), strict=True):
+        assert_close(buffer, wanted.double(), name)
+    leaves = dict(model.named_parameters()) | {f"input {index}": x for index, x in enumerate(ours)}
+    for (name, leaf), wanted in zip(leaves.items(), [*reference.parameters(), *exact], strict=True):
+        assert (leaf.grad is None) == (wanted.grad is None), name
+        if leaf.grad is None:
+            continue
+        if wanted.grad.abs().max() < 1e-9:
+            # As for a bias before a norm: the true gradient is zero, and float64's is its rounding error.
+            assert leaf.grad.abs().max() < 1e-9, name
+        else:
+            assert_close(leaf.grad, wanted.grad, f"the gradient of {name}")
+        assert name.startswith("input") or same_layout(leaf.grad, leaf)
+    return ran
+
+
+class Activations(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        self.count += function in ACTIVATIONS
+        return function(*arguments, **(keywords or {}))
+
+
+def same_layout(first, second):
+    return all(a == b for a, b, size in zip(first.stride(), second.stride(), first.shape, strict=True) if size > 1)
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
