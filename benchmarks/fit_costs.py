@@ -106,7 +106,9 @@ def fit(timings, machine):
         errors += [abs(predicted / seconds - 1) for predicted, seconds in pairs]
         regrets.append(min(pairs)[1] / min(seconds for _, seconds in pairs) - 1)
     print("Work(", *(f"    {name}={unit:.2g}," for name, unit in zip(Work._fields, units, strict=True)), ")", sep="\n")
-    print(f"On the fitted schedules: median error {statistics.median(errors):.0%}, regret {statistics.mean(regrets):.0%}")
+    print(
+        f"On the fitted schedules: median error {statistics.median(errors):.0%}, regret {statistics.mean(regrets):.0%}"
+    )
 
 
 def main():

@@ -70,6 +70,11 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return call
 
 
+def load_tracer() -> None:
+    """Takes the import out of the first step."""
+    import torch._dynamo  # noqa: F401
+
+
 def capture_settings() -> AbstractContextManager[Any]:
     from torch._dynamo import config
 

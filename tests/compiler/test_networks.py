@@ -56,7 +56,10 @@ def test_thirty_steps_follow_eagers_loss_curve_and_running_statistics(name):
     expected = train(eager, batches)
     assert Ran(events).kernels(CorrelateGradient)
     assert expected[-1] < 0.9 * expected[0]
-    print((curve / expected - 1).abs().max(), [relative_error(a, b.double()) for a, b in zip(ours.buffers(), eager.buffers())])
+    print(
+        (curve / expected - 1).abs().max(),
+        [relative_error(a, b.double()) for a, b in zip(ours.buffers(), eager.buffers())],
+    )
     # Any two float32 runs drift apart as ReLUs flip on rounding. A wrong gradient or update shows at 1e-2 and more.
     torch.testing.assert_close(curve, expected, rtol=2e-3, atol=0)
     for (buffer_name, buffer), wanted in zip(ours.named_buffers(), eager.buffers(), strict=True):

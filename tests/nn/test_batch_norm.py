@@ -29,7 +29,9 @@ SHAPE = (2, 7, 3, 5, 6)
 
 
 def plain_twin(layer):
-    twin = PLAIN[type(layer)](layer.num_features, layer.eps, layer.momentum, layer.affine, layer.running_mean is not None)
+    twin = PLAIN[type(layer)](
+        layer.num_features, layer.eps, layer.momentum, layer.affine, layer.running_mean is not None
+    )
     twin.load_state_dict(layer.state_dict())
     twin.track_running_stats = layer.track_running_stats
     return twin.double().train(layer.training)
@@ -49,7 +51,9 @@ def check(layer, x, addend=None):
     expected = before * (result > 0)
     wanted = torch.autograd.grad(expected, [*exact, *twin.parameters()], gradient.double())
     assert Ran(events).kernels(Sweep) and not Ran(events).fallbacks
-    for index, pair in enumerate(zip([result, *gradients, *layer.buffers()], [expected, *wanted, *twin.buffers()], strict=True)):
+    for index, pair in enumerate(
+        zip([result, *gradients, *layer.buffers()], [expected, *wanted, *twin.buffers()], strict=True)
+    ):
         assert_close(pair[0], pair[1].double(), f"tensor {index}")
     return result, events
 
@@ -99,7 +103,9 @@ def test_it_fuses_with_its_neighbours_in_a_compiled_model(momentum):
 
     layers = {"first": nn.Conv3d(7, 7, 3, padding=1), "last": nn.Conv3d(7, 2, 1)}
     model = randomized(Function(forward, norm=FusedBatchNorm3d(7, momentum=momentum), **layers))
-    ran = assert_matches_float64(model, torch.randn(SHAPE), fallbacks=[] if momentum else ["aten.lerp", "aten.reciprocal"])
+    ran = assert_matches_float64(
+        model, torch.randn(SHAPE), fallbacks=[] if momentum else ["aten.lerp", "aten.reciprocal"]
+    )
     assert [a.statistic for a in ran.kernels(Correlate)[0].epilogue[0].accumulations] == [Statistic.MOMENTS]
 
 
@@ -187,7 +193,11 @@ class TestAsAModule:
     def test_copies_hooks_and_moves(self):
         layer, x, seen = randomized(FusedBatchNorm3d(7)), torch.randn(SHAPE, requires_grad=True), []
         expected = layer(x)
-        for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer.to(torch.float64).to(torch.float32)):
+        for twin in (
+            copy.deepcopy(layer),
+            pickle.loads(pickle.dumps(layer)),
+            layer.to(torch.float64).to(torch.float32),
+        ):
             assert torch.equal(twin(x), expected)
         layer.register_forward_hook(lambda *_: seen.append("forward"))
         layer.register_full_backward_hook(lambda *_: seen.append("backward"))

@@ -16,4 +16,6 @@ def console(stderr: bool = False) -> Console:
 
 
 def track(items: Sequence[Any], description: str) -> Iterable[Any]:
-    return progress.track(items, f"{description:<26}", console=Console(stderr=True), update_period=0.5, refresh_per_second=2)
+    return progress.track(
+        items, f"{description:<26}", console=Console(stderr=True), update_period=0.5, refresh_per_second=2
+    )

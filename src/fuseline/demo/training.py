@@ -53,8 +53,12 @@ def run_demo(training: Nodules, held_out: Nodules, epochs: int, seed: int, track
     for name, layout in (("PyTorch", torch.contiguous_format), ("PyTorch, channels-last", torch.channels_last_3d)):
         plain = nodule_network(PlainNorm).to(memory_format=layout)  # type: ignore[call-overload]
         plain.load_state_dict(model.state_dict())
-        steps[name] = partial(_step, plain, torch.optim.Adam(plain.parameters(), fused=True), x.to(memory_format=layout), target)
-    return DemoResult(len(training), len(held_out), auc, race(steps, track(range(TIMED_STEPS), "Timing beside PyTorch")))
+        steps[name] = partial(
+            _step, plain, torch.optim.Adam(plain.parameters(), fused=True), x.to(memory_format=layout), target
+        )
+    return DemoResult(
+        len(training), len(held_out), auc, race(steps, track(range(TIMED_STEPS), "Timing beside PyTorch"))
+    )
 
 
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, target: Tensor) -> None:

@@ -3,13 +3,13 @@
 from math import gcd, prod
 from typing import NamedTuple
 
-from fuseline.ir.layout import ceil_divide, round_up
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
 from fuseline.ir.tiling import Convolution, Schedule, cuts
 from fuseline.perf.cost import FLOAT_BYTES, Work
 from fuseline.perf.machine import Machine
 
-# Two pipelines of four cycles each need this many independent sums to stay busy.
-SUMS_IN_FLIGHT = 8
+# Two pipelines of four cycles each need eight independent sums, and some more to ride out a cache miss.
+SUMS_IN_FLIGHT = 14
 # Vector instructions that a typical prologue or epilogue spends on a vector.
 BODY_INSTRUCTIONS = 6
 # A share adds this many boxes at most in float32, which keeps its rounding error near 1e-6.
@@ -82,7 +82,12 @@ def _overflow(size: float, capacity: int) -> float:
 
 def _spill(size: float, machine: Machine) -> float:
     """As `_overflow`, but it goes on rising: what is many times too large also misses the shared cache."""
-    return _overflow(size, machine.level2_bytes) + sum(_overflow(size, n * machine.level2_bytes) for n in (2, 4, 8)) / 2
+    return sum(_overflow(size, machine.level2_bytes << doublings) for doublings in range(5))
+
+
+def _fetched(block: int, blocks: int) -> float:
+    """Bytes fetched for each byte of a block of channels: prefetchers bring the next line along."""
+    return 1 + LINE_FLOATS / block if blocks > 1 else 1
 
 
 def _field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
@@ -129,11 +134,11 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
         level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
         streamed_bytes=weights * census.boxes * _overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
         + reread_weights * _overflow(weight_slice + left_slice, machine.level2_bytes)
-        + max(0, census.input_voxels * channels * FLOAT_BYTES * blocks - input_bytes),
+        + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * blocks,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(weights / blocks, scratch), machine)
         + left * column_tiles * _overflow(weight_slice + left_slice, machine.level2_bytes),
         filter_bytes=weights,
-        memory_bytes=input_bytes + output_bytes,
+        memory_bytes=input_bytes * blocks + output_bytes * _fetched(schedule.output_block, blocks),
     )
     return work, census.boxes * blocks
 
@@ -183,11 +188,11 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
         gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + 2 * sums * census.boxes + reread,
         streamed_bytes=2 * sums * census.boxes * _overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
-        + max(0, census.input_voxels * channels * FLOAT_BYTES * output_blocks - input_bytes)
-        + output_bytes * (input_blocks - 1),
+        + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * output_blocks,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(sums / blocks, scratch), machine)
         + reread * _overflow(slices, machine.level2_bytes),
         filter_bytes=sums * shares,
-        memory_bytes=input_bytes + output_bytes,
+        memory_bytes=input_bytes * output_blocks * _fetched(schedule.input_block, input_blocks)
+        + output_bytes * input_blocks * _fetched(schedule.output_block, output_blocks),
     )
     return work, shares * blocks

@@ -39,17 +39,17 @@ class Work(NamedTuple):
 
 # Seconds for one unit on one thread, fitted by benchmarks/fit_costs.py on a 2.0 GHz Skylake Xeon.
 UNIT_SECONDS = Work(
-    multiply_adds=4.2e-10,
-    tile_vectors=8.1e-10,
-    loops=3.6e-09,
-    transform_vectors=8.3e-10,
-    pointwise_vectors=5.2e-10,
-    gathered_numbers=2.8e-09,
-    level2_bytes=4.9e-12,
-    streamed_bytes=1.5e-11,
-    spilled_bytes=4.2e-11,
-    filter_bytes=5.6e-10,
-    memory_bytes=1.7e-10,
+    multiply_adds=4.1e-10,
+    tile_vectors=9.2e-10,
+    loops=3.5e-09,
+    transform_vectors=8.9e-10,
+    pointwise_vectors=4.6e-10,
+    gathered_numbers=3e-09,
+    level2_bytes=3e-12,
+    streamed_bytes=1.2e-11,
+    spilled_bytes=3.5e-11,
+    filter_bytes=5.1e-10,
+    memory_bytes=1.9e-10,
 )
 LAUNCH_SECONDS = 1.5e-5
 TASK_SECONDS = 2e-7

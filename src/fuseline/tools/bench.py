@@ -127,7 +127,9 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
         expected = enter(EAGER, checks_training).results()
     except Exception as error:
         shape = tuple(instance.x.shape)
-        raise SubjectError(f"{heat.subject.name} fails in plain PyTorch on an input of shape {shape}: {error}") from error
+        raise SubjectError(
+            f"{heat.subject.name} fails in plain PyTorch on an input of shape {shape}: {error}"
+        ) from error
     entries, absent = {}, {}
     for name in (name for name in contenders if name == OURS or name in peers):
         try:

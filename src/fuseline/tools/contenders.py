@@ -65,7 +65,8 @@ def _openvino(model: nn.Module, x: Tensor) -> Forward:
     }
     request = core.compile_model(core.read_model(_onnx(model, x)), "CPU", settings).create_infer_request()
     return lambda: [
-        torch.from_numpy(result) for result in request.infer([x.numpy()], share_inputs=True, share_outputs=True).values()
+        torch.from_numpy(result)
+        for result in request.infer([x.numpy()], share_inputs=True, share_outputs=True).values()
     ]
 
 
@@ -77,6 +78,11 @@ def _onnx(model: nn.Module, x: Tensor) -> bytes:
     return file.getvalue()
 
 
-TRAINING: dict[str, Contender] = {OURS: _fuseline, EAGER: _eager, "channels-last": _channels_last, "inductor": _inductor}
+TRAINING: dict[str, Contender] = {
+    OURS: _fuseline,
+    EAGER: _eager,
+    "channels-last": _channels_last,
+    "inductor": _inductor,
+}
 INFERENCE: dict[str, Contender] = TRAINING | {"onnxruntime": _onnx_runtime, "openvino": _openvino}
 PEERS = tuple(name for name in INFERENCE if name != OURS)

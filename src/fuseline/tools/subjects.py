@@ -50,7 +50,9 @@ class Subject:
 
 
 def results_of(output: Any) -> list[Tensor]:
-    return [leaf for leaf in torch_internals.tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [
+        leaf for leaf in torch_internals.tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()
+    ]
 
 
 def _distance_from_one(output: Any) -> Tensor:

@@ -17,7 +17,9 @@ def block():
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_torch_compile_finds_the_backend_and_follows_changing_sizes(dynamic):
-    model = Function(lambda self, x: self.norm(self.block(x)).flatten(2) * x.shape[-1], block=block(), norm=nn.BatchNorm2d(8))
+    model = Function(
+        lambda self, x: self.norm(self.block(x)).flatten(2) * x.shape[-1], block=block(), norm=nn.BatchNorm2d(8)
+    )
     reference, compiled = copy.deepcopy(model).double(), torch.compile(model, backend="fuseline", dynamic=dynamic)
     for shape in [(2, 3, 8, 9), (3, 3, 8, 9), (4, 3, 10, 7), (3, 3, 8, 9)]:
         x = torch.randn(shape)
@@ -41,7 +43,9 @@ def test_a_float_argument_that_varies():
 def test_operators_without_kernels_fall_back_between_ours(layout):
     layers = block(), nn.Conv2d(8, 8, 3, groups=2), nn.Tanh(), nn.Conv2d(8, 4, 1), nn.AvgPool2d(2)
     fallbacks = ["convolution", "convolution_backward", "tanh", "tanh_backward", "avg_pool2d", "avg_pool2d_backward"]
-    ran = assert_matches_float64(nn.Sequential(*layers), layout(torch.randn(2, 3, 8, 10)), fallbacks=[f"aten.{f}" for f in fallbacks])
+    ran = assert_matches_float64(
+        nn.Sequential(*layers), layout(torch.randn(2, 3, 8, 10)), fallbacks=[f"aten.{f}" for f in fallbacks]
+    )
     assert ran.fallbacks["aten.convolution"] == "there is no kernel for a convolution with 2 groups"
     assert len(ran.kernels(Correlate)) == 4
 
@@ -81,7 +85,9 @@ def test_weights_that_are_computed_shared_frozen_or_channels_last():
         return self.second(nn.functional.conv2d(self.first(x), weight * 2, padding="same"))
 
     first = nn.Conv2d(5, 5, 3).to(memory_format=torch.channels_last)
-    assert_matches_float64(Function(forward, first=first, second=nn.Conv2d(5, 3, 1).requires_grad_(False)), torch.randn(2, 5, 8, 8))
+    assert_matches_float64(
+        Function(forward, first=first, second=nn.Conv2d(5, 3, 1).requires_grad_(False)), torch.randn(2, 5, 8, 8)
+    )
 
 
 def test_unbatched_input_and_outputs_that_are_views():
@@ -89,7 +95,9 @@ def test_unbatched_input_and_outputs_that_are_views():
         y = self.layer(x)
         return y, y[1:3], y.transpose(1, 2)
 
-    assert_matches_float64(Function(forward, layer=nn.Conv2d(3, 5, 3)), torch.randn(3, 8, 9), fallbacks=["aten.slice_backward"])
+    assert_matches_float64(
+        Function(forward, layer=nn.Conv2d(3, 5, 3)), torch.randn(3, 8, 9), fallbacks=["aten.slice_backward"]
+    )
 
 
 def test_activation_checkpointing():

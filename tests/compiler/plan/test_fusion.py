@@ -55,7 +55,9 @@ def test_a_concatenation_is_read_in_place_and_layout_changes_only_at_the_edges()
 
 
 def test_equal_layers_share_their_kernels():
-    ran = run(nn.Sequential(*(nn.Conv3d(8, 8, 3, padding=1) for _ in range(5))), channels_last(torch.randn(1, 8, 6, 6, 6)))
+    ran = run(
+        nn.Sequential(*(nn.Conv3d(8, 8, 3, padding=1) for _ in range(5))), channels_last(torch.randn(1, 8, 6, 6, 6))
+    )
     assert len(ran.kernels(Correlate)) == 5
     assert len(set(ran.kernels(Correlate))) == 1
 

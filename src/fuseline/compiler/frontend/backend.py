@@ -85,8 +85,10 @@ def _partition(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Backward is compiled lazily, too late to have a say in what forward saves. So both are planned here."""
     placeholders = joint.graph.find_nodes(op="placeholder")
+    state = (placeholders[index] for index in options.get("static_lifetime_input_indices") or ())
+    parameters = {node for node in state if getattr(node.meta.get("val"), "requires_grad", False)}
     try:
-        graph = Lowering(joint, RULES).lower(num_fwd_outputs)
+        graph = Lowering(joint, RULES).lower(num_fwd_outputs, parameters)
     except DeclinedError as declined:
         halves = torch_internals.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
         for half in halves:

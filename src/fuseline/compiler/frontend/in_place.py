@@ -48,6 +48,7 @@ def compile(model: Model) -> Model:
 
     forward.is_fuseline = True  # type: ignore[attr-defined]
     model.forward = MethodType(forward, model)
+    torch_internals.load_tracer()
     return model
 
 

@@ -16,7 +16,7 @@ from fuseline.perf.machine import Machine
 # Tiles beyond 4 lose too many digits in float32.
 WINOGRAD_TILES = {3: (2, 4)}
 # How many tiles get the full search, after a first look at all of them.
-FINALISTS = 4
+FINALISTS = 8
 MOST_VECTORS = 4
 
 

@@ -35,14 +35,21 @@ def choose_stored(graph: Graph, machine: Machine) -> frozenset[Value]:
     required = {node.inputs[1] for node in graph.nodes if isinstance(node.operation, Convolve)}
     required.update(v for node in graph.nodes for v in node.outputs if v.strides is not None)
     candidates = [n.output for n in graph.nodes if _is_candidate(graph, n) and n.output not in required]
-    stored = required | set(candidates)
+    # Masks come second. Otherwise a mask and its activation would each be kept because the other's pass is there.
+    stored = required | {value for value in candidates if not value.is_mask}
     judge = _Judge(graph, Expressions(graph, stored), machine)
-    remaining = None
-    while remaining != len(stored):
-        remaining = len(stored)
-        for value in candidates:
-            if value in stored and judge.prefers_inlining(value):
-                stored.remove(value)
+
+    def inline_what_pays() -> None:
+        remaining = None
+        while remaining != len(stored):
+            remaining = len(stored)
+            for value in candidates:
+                if value in stored and judge.prefers_inlining(value):
+                    stored.remove(value)
+
+    inline_what_pays()
+    stored.update([value for value in candidates if value.is_mask and not judge.prefers_inlining(value)])
+    inline_what_pays()
     for value in candidates:
         # Bits are written a whole vector at a time, which pieces of a concatenation do not line up with.
         if value.is_mask and value in stored and judge.expressions.computing(value).breaks:
