@@ -127,18 +127,19 @@ class WithSigns(TorchFunctionMode):
         return torch.where(positive, x, x * keywords.get("negative_slope", 0))
 
 
-def assert_matches_float64(model, *inputs, fallbacks=(), prepare=fuseline.compile, signs=None):
+def assert_matches_float64(model, *inputs, fallbacks=(), check_strides=True):
     """Checks outputs, gradients and buffers, the strides of the first two, and that only `fallbacks` fell back."""
     reference, eager = copy.deepcopy(model).double(), copy.deepcopy(model)
+    eager_outputs = tree_leaves(eager(*(x.clone() for x in inputs)))
     with Activations() as seen:
-        eager_outputs = tree_leaves(eager(*(x.clone() for x in inputs)))
-    signs = signs or (our_signs(model, inputs) if seen.count else [])
+        eager.double()(*(x.double() for x in inputs))
+    signs = our_signs(model, inputs) if seen.count else []
     ours = [x.detach().requires_grad_() for x in inputs]
     exact = [x.detach().double().contiguous().requires_grad_() for x in inputs]
     with WithSigns(signs):
         expected = tree_leaves(reference(*exact))
     with recording() as events:
-        outputs = tree_leaves(prepare(model)(*ours))
+        outputs = tree_leaves(fuseline.compile(model)(*ours))
         gradients = [torch.randn_like(output) for output in outputs]
         torch.autograd.backward(outputs, gradients)
     torch.autograd.backward(expected, [gradient.double().contiguous() for gradient in gradients])
@@ -148,7 +149,7 @@ def assert_matches_float64(model, *inputs, fallbacks=(), prepare=fuseline.compil
     assert sorted(ran.fallbacks) == sorted(fallbacks), ran.fallbacks
     for index, (output, wanted, plain) in enumerate(zip(outputs, expected, eager_outputs, strict=True)):
         assert_close(output, wanted, f"output {index}")
-        assert same_layout(output, plain)
+        assert not check_strides or same_layout(output, plain), (output.shape, output.stride(), plain.stride())
     for (name, buffer), wanted in zip(model.named_buffers(), reference.buffers(), strict=True):
         assert_close(buffer, wanted.double(), name)
     leaves = dict(model.named_parameters()) | {f"input {index}": x for index, x in enumerate(ours)}

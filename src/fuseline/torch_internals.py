@@ -4,11 +4,12 @@ Dynamo takes seconds to import, and the fused layers do without it, so it is imp
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -28,8 +29,7 @@ def trace_both_passes(
     from torch._dynamo.backends.common import aot_autograd
 
     backend = aot_autograd(fw_compiler=half, bw_compiler=half, inference_compiler=inference, partition_fn=partition)
-    with _without_donation():
-        return backend(module, inputs)
+    return backend(module, inputs)
 
 
 def trace_on_first_call(
@@ -38,20 +38,32 @@ def trace_on_first_call(
     """The same for a plain function, with the shapes of its first call."""
     from torch._functorch.aot_autograd import aot_function
 
-    traced = aot_function(function, half, half, partition, inference_compiler=inference)
+    traced = aot_function(function, half, half, partition, inference_compiler=inference)  # type: ignore[arg-type]
+    has_run = False
 
     def call(*arguments: Any) -> Any:
-        with _without_donation():
-            return traced(*arguments)
+        nonlocal has_run
+        # `keep_saved_tensors_intact` finds the trace through this context, which otherwise only Dynamo sets up.
+        with nullcontext() if has_run else torch._guards.tracing(torch._guards.TracingContext(None)):
+            results = traced(*arguments)
+        has_run = True
+        return results
 
     return call
 
 
-def _without_donation() -> AbstractContextManager[Any]:
-    """Backward never overwrites what forward saved. Saying so keeps `retain_graph=True` working."""
-    from torch._functorch import config
+def keep_saved_tensors_intact() -> None:
+    """Our backward never overwrites what forward saved. Saying so while compiling keeps `retain_graph` working."""
+    context = torch._guards.TracingContext.try_get()
+    if context is not None and context.fw_metadata is not None:
+        context.fw_metadata.bw_donated_idxs = []
 
-    return config.patch(donated_buffer=False)  # type: ignore[attr-defined,no-any-return]
+
+def tracing_error() -> type[Exception]:
+    """What Dynamo raises when an operator rejects its arguments."""
+    from torch._dynamo.exc import TorchRuntimeError
+
+    return TorchRuntimeError
 
 
 def default_partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -79,7 +91,7 @@ def capture_settings() -> AbstractContextManager[Any]:
     from torch._dynamo import config
 
     # Without guards on hooks, one that is registered after the first call would never fire.
-    return config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False)  # type: ignore[attr-defined,no-any-return]
+    return config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False)  # type: ignore[no-any-return]
 
 
 def graph_breaks() -> dict[str, int]:
@@ -102,9 +114,9 @@ def memory_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def is_under_transform() -> bool:
-    """Whether `vmap`, forward-mode differentiation or a dispatch mode needs to see each operator."""
-    from torch.autograd import forward_ad
-
+def needs_plain_operators() -> bool:
+    """Whether a tracer, `vmap`, forward-mode differentiation or a dispatch mode has to see each operator."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return True
     in_mode = torch._C._len_torch_dispatch_stack() > 0
     return in_mode or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import Ran, assert_close, assert_matches_float64, randomized, relative_error
+from support import TOLERANCE, Ran, assert_close, assert_matches_float64, randomized, relative_error
 from torch.nn import functional
 
 import fuseline
@@ -34,11 +34,11 @@ def test_inference_matches_float64(name):
     assert Ran(events).kernels() and list(Ran(events).fallbacks) == linear_layer[:1]
 
 
-def train(model, batches):
+def train(model, batches, dtype=torch.float32):
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True), []
     for x, target in batches:
         optimizer.zero_grad()
-        losses.append(functional.cross_entropy(model(x), target))
+        losses.append(functional.cross_entropy(model(x.to(dtype)), target))
         losses[-1].backward()
         optimizer.step()
     return torch.stack(losses).detach()
@@ -48,19 +48,20 @@ def train(model, batches):
 def test_thirty_steps_follow_eagers_loss_curve_and_running_statistics(name):
     build, shape, _ = NETWORKS[name]
     eager = build()
-    ours = fuseline.compile(copy.deepcopy(eager))
+    ours, exact = fuseline.compile(copy.deepcopy(eager)), copy.deepcopy(eager).double()
     inputs = torch.randn(5, *shape)
     batches = [(x, (x[:, 0] > 0).long() if name == "unet3d" else torch.arange(len(x))) for x in inputs] * 6
     with recording() as events:
         curve = train(ours, batches)
-    expected = train(eager, batches)
+    expected, true_curve = train(eager, batches), train(exact, batches, torch.float64)
     assert Ran(events).kernels(CorrelateGradient)
     assert expected[-1] < 0.9 * expected[0]
-    print(
-        (curve / expected - 1).abs().max(),
-        [relative_error(a, b.double()) for a, b in zip(ours.buffers(), eager.buffers())],
-    )
-    # Any two float32 runs drift apart as ReLUs flip on rounding. A wrong gradient or update shows at 1e-2 and more.
     torch.testing.assert_close(curve, expected, rtol=2e-3, atol=0)
-    for (buffer_name, buffer), wanted in zip(ours.named_buffers(), eager.buffers(), strict=True):
-        assert relative_error(buffer, wanted.double()) < 5e-3, buffer_name
+
+    # Any two runs drift apart as ReLUs flip on rounding, so the yardstick is how far eager drifts from float64.
+    def drift(model):
+        pairs = zip(model.buffers(), exact.buffers(), strict=True)
+        return max((relative_error(buffer, wanted.double()) for buffer, wanted in pairs), default=0)
+
+    assert drift(ours) <= 3 * drift(eager)
+    assert relative_error(curve, true_curve) <= max(TOLERANCE, 5 * relative_error(expected, true_curve))

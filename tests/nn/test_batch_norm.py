@@ -103,9 +103,7 @@ def test_it_fuses_with_its_neighbours_in_a_compiled_model(momentum):
 
     layers = {"first": nn.Conv3d(7, 7, 3, padding=1), "last": nn.Conv3d(7, 2, 1)}
     model = randomized(Function(forward, norm=FusedBatchNorm3d(7, momentum=momentum), **layers))
-    ran = assert_matches_float64(
-        model, torch.randn(SHAPE), fallbacks=[] if momentum else ["aten.lerp", "aten.reciprocal"]
-    )
+    ran = assert_matches_float64(model, torch.randn(SHAPE))
     assert [a.statistic for a in ran.kernels(Correlate)[0].epilogue[0].accumulations] == [Statistic.MOMENTS]
 
 

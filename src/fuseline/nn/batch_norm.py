@@ -75,10 +75,11 @@ class _FusedBatchNorm(nn.Module):
         if updates and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             for buffer, moment in zip((mean, variance), moments, strict=False):
-                if buffer is not None:
-                    factor = 1 / self.num_batches_tracked.double() if self.momentum is None else self.momentum
-                    # Through `data`, as in BatchNorm: an earlier evaluation pass may still await its backward.
-                    buffer.data.lerp_(moment, factor)
+                # Through `data`, as in BatchNorm: an earlier evaluation pass may still await its backward.
+                if buffer is not None and self.momentum is None:
+                    buffer.data.add_((moment - buffer) / self.num_batches_tracked)
+                elif buffer is not None and self.momentum is not None:
+                    buffer.data.lerp_(moment, self.momentum)
         return result
 
     def _with_plain_operators(

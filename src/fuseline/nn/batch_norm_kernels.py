@@ -24,7 +24,7 @@ class _Operand:
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
     """False where something needs to see plain operators, or where a tensor is not plain float32 on the CPU."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_internals.is_under_transform():  # type: ignore[attr-defined,no-untyped-call]
+    if torch_internals.needs_plain_operators():
         return False
     return x.numel() > 0 and all(
         type(tensor) in (Tensor, torch.nn.Parameter)
@@ -59,8 +59,8 @@ def fused_batch_norm(
 @lru_cache(maxsize=256)
 def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Options) -> CompiledGraph:
     builder = Builder()
-    inputs = [operand and builder.tensor(operand.shape, operand.strides) for operand in operands]
-    x, addend, weight, bias, mean, variance = (tensor and builder.field(tensor) for tensor in inputs)
+    inputs = [builder.tensor(operand.shape, operand.strides) if operand else None for operand in operands]
+    x, addend, weight, bias, mean, variance = (builder.field(tensor) if tensor else None for tensor in inputs)
     assert x is not None and inputs[0] is not None
 
     def export(field: Value, like: Value) -> Value:

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -95,9 +96,7 @@ def test_unbatched_input_and_outputs_that_are_views():
         y = self.layer(x)
         return y, y[1:3], y.transpose(1, 2)
 
-    assert_matches_float64(
-        Function(forward, layer=nn.Conv2d(3, 5, 3)), torch.randn(3, 8, 9), fallbacks=["aten.slice_backward"]
-    )
+    assert_matches_float64(Function(forward, layer=nn.Conv2d(3, 5, 3)), torch.randn(3, 8, 9))
 
 
 def test_activation_checkpointing():
@@ -105,12 +104,14 @@ def test_activation_checkpointing():
     assert_matches_float64(model, torch.randn(2, 3, 8, 8))
 
 
-def test_each_call_owns_what_it_saved_and_the_graph_can_be_retained():
-    model, inputs = fuseline.compile(block()), torch.randn(2, 4, 3, 64, 64)
-    alone = [torch.autograd.grad(model(x).square().sum(), model[0].weight) for x in inputs]
+@pytest.mark.parametrize("prepare", [fuseline.compile, partial(torch.compile, backend="fuseline", dynamic=True)])
+def test_each_call_owns_what_it_saved_and_the_graph_can_be_retained(prepare):
+    layers, inputs = block(), torch.randn(2, 4, 3, 64, 64)
+    model = prepare(Function(lambda self, x: self.layers(x), layers=layers))
+    alone = [torch.autograd.grad(model(x).square().sum(), layers[0].weight) for x in inputs]
     losses = [model(x).square().sum() for x in inputs]
     for _ in range(2):
-        together = [torch.autograd.grad(loss, model[0].weight, retain_graph=True) for loss in losses]
+        together = [torch.autograd.grad(loss, layers[0].weight, retain_graph=True) for loss in losses]
         torch.testing.assert_close(together, alone, rtol=0, atol=0)
 
 

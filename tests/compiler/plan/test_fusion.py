@@ -29,7 +29,9 @@ def run(model, x):
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm3d(16), nn.InstanceNorm3d(16, affine=True), nn.GroupNorm(4, 16)])
 def test_a_norm_between_convolutions_takes_its_statistics_in_their_epilogues(norm):
-    model = randomized(nn.Sequential(nn.Conv3d(16, 16, 3), norm, nn.LeakyReLU(), nn.Conv3d(16, 16, 3, bias=False)))
+    model = randomized(
+        nn.Sequential(nn.Conv3d(16, 16, 3, bias=False), norm, nn.LeakyReLU(), nn.Conv3d(16, 16, 3, bias=False))
+    )
     ran = assert_matches_float64(model, channels_last(torch.randn(2, 16, 20, 20, 20)))
     forward_one, forward_two, backward_two, backward_one = ran.kernels(Correlate)
     assert statistics(forward_one) == [Statistic.MOMENTS]

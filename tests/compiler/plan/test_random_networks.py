@@ -34,6 +34,7 @@ class RandomNetwork(nn.Module):
             self.layers.append(layer if kind == "layer" else nn.Identity())
             self.steps.append((kind, first, second))
             widths.append({"layer": result, "cat": width + widths[second]}.get(kind, width))
+        self.widths = widths
         self.outputs = sorted({len(self.steps), random.randint(1, len(self.steps))})
 
     def forward(self, x):
@@ -57,5 +58,7 @@ def test_random_networks_match_float64(random, target):
     channels = random.choice([3, 16, 17])
     # Fusions are decided by their cost, so small and large fields take different ways.
     x = torch.randn(random.randint(1, 3), channels, *random.choice([(6, 10), (36, 44)]))
+    model = randomized(RandomNetwork(random, channels))
+    # One channel is both contiguous and channels-last, and PyTorch's tracer and kernels break the tie differently.
     with on_target(target):
-        assert_matches_float64(randomized(RandomNetwork(random, channels)), random.choice([x, channels_last(x)]))
+        assert_matches_float64(model, random.choice([x, channels_last(x)]), check_strides=1 not in model.widths)

@@ -94,7 +94,7 @@ class Side:
 
     def __init__(self, task: Task, kernel: Tiled, inputs: bool) -> None:
         self.task, self.inputs, self.cuts = task, inputs, batched_cuts(kernel)
-        self.lengths = [task.batch, *(c.axis.inputs if inputs else c.axis.outputs for c in kernel.cuts)]
+        self.lengths: list[Index] = [task.batch, *(c.axis.inputs if inputs else c.axis.outputs for c in kernel.cuts)]
         self.transformed = max(kernel.schedule.tile) > 1
         channels = kernel.schedule.input_block if inputs else kernel.schedule.output_block
         voxels, slots = self._extents(kernel.schedule.box)

@@ -53,9 +53,9 @@ def transpose(matrix: Matrix) -> Matrix:
 
 def _polynomial(roots: Sequence[Fraction]) -> Row:
     """Coefficients, lowest power first."""
-    result = [Fraction(1)]
+    zero, result = Fraction(0), [Fraction(1)]
     for root in roots:
-        result = [lower - root * same for lower, same in zip([0, *result], [*result, 0], strict=True)]
+        result = [lower - root * same for lower, same in zip([zero, *result], [*result, zero], strict=True)]
     return tuple(result)
 
 

@@ -8,50 +8,26 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.nn import functional
 
 from fuseline import torch_internals
 from fuseline.compiler.cpu.runner import Runner, record
 from fuseline.compiler.driver import compile_graph, current_options
 from fuseline.compiler.frontend.lowering import DeclinedError, Lowering
 from fuseline.compiler.frontend.rules import RULES
+from fuseline.compiler.frontend.substitutions import substitute_norms
 from fuseline.compiler.frontend.symbolic import PerSignature, is_symbolic
 from fuseline.ir.graph import External, Value
 from fuseline.ir.program import Fallback
 
 _RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
-_instance_norm = functional.instance_norm
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    for node in module.graph.find_nodes(op="call_function", target=_instance_norm):
-        node.target = _instance_norm_as_group_norm
-    module.recompile()
+    substitute_norms(module)
     compilers: dict[str, Any] = {"inference": _compile_inference, "half": _compile_half, "partition": _partition}
     if is_symbolic(module):
         return PerSignature(module, partial(torch_internals.trace_on_first_call, **compilers))
     return torch_internals.trace_both_passes(module, example_inputs, **compilers)
-
-
-def _instance_norm_as_group_norm(
-    input: torch.Tensor,
-    running_mean: torch.Tensor | None = None,
-    running_var: torch.Tensor | None = None,
-    weight: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> torch.Tensor:
-    """PyTorch traces instance norm as a batch norm between two reshapes, which would rule out channels-last."""
-    if input.is_cpu and input.dtype == torch.float32 and input.numel():
-        if not use_input_stats:
-            return functional.batch_norm(
-                input, running_mean, running_var, weight, bias, False, momentum, eps
-            ).contiguous()
-        if running_mean is None and running_var is None:
-            return torch.group_norm(input, input.shape[1], weight, bias, eps).contiguous()
-    return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
 def _compile_inference(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -63,6 +39,7 @@ def _compile_inference(module: fx.GraphModule, _: Sequence[Any]) -> Callable[...
 
 
 def _compile_half(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    torch_internals.keep_saved_tensors_intact()
     if _RUNNER in module.meta:
         return module.meta[_RUNNER]  # type: ignore[no-any-return]
     return _left_to_pytorch(module, module.meta[_REASON])

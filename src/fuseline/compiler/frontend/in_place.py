@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # Kept off the model, so that copying or pickling it never meets compiled code.
-_compiled = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_compiled = WeakIdKeyDictionary()
 
 
 def compile(model: Model) -> Model:
@@ -42,7 +42,7 @@ def compile(model: Model) -> Model:
     # A bound method is what `deepcopy` binds anew to the copy, and what `pickle` stores by name alone.
     @functools.wraps(type(model).forward, assigned=("__doc__",), updated=())
     def forward(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_internals.is_under_transform():  # type: ignore[attr-defined,no-untyped-call]
+        if torch_internals.needs_plain_operators():
             return type(self).forward(self, *arguments, **keywords)
         return _call(self, arguments, keywords)
 
@@ -88,15 +88,23 @@ def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
             return _call(model, *plain)
 
         return handle_torch_function(forward, subclassed, *arguments, **keywords)
-    with torch_internals.capture_settings():
-        if model in _compiled:
-            return _compiled[model](model, arguments, keywords)
-        # Dynamo keeps its traces on the code object, so each model needs its own.
-        trampoline = FunctionType(_trampoline.__code__.replace(), globals())
-        _compiled[model] = torch.compile(trampoline, backend=backend, dynamic=False)
-        before = torch_internals.graph_breaks()
-        with recording() as events:
-            result = _compiled[model](model, arguments, keywords)
+    try:
+        with torch_internals.capture_settings():
+            return _compiled.get(model, _first_call)(model, arguments, keywords)
+    except torch_internals.tracing_error() as error:
+        failure = error
+    # The tracer buries the message under its own. Eager raises the error that the user's code knows.
+    _trampoline(model, arguments, keywords)
+    raise failure
+
+
+def _first_call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    # Dynamo keeps its traces on the code object, so each model needs its own.
+    trampoline = FunctionType(_trampoline.__code__.replace(), globals())
+    _compiled[model] = torch.compile(trampoline, backend=backend, dynamic=False)
+    before = torch_internals.graph_breaks()
+    with recording() as events:
+        result = _compiled[model](model, arguments, keywords)
     breaks = [reason for reason, count in torch_internals.graph_breaks().items() if count > before.get(reason, 0)]
     if breaks:
         _warn_of_uncaptured_layers(model, events, breaks[0])

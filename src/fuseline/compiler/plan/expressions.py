@@ -55,7 +55,7 @@ def _breaks(nodes: list[Node]) -> tuple[int, ...]:
     known: dict[Value, set[int]] = {}
     for node in nodes:
         start = -node.operation.start if isinstance(node.operation, ChannelSlice) else 0
-        found = set()
+        found: set[int] = set()
         for value in node.inputs:
             found.update(start + channel for channel in (0, *known.get(value, ())))
             if isinstance(node.operation, Concatenate):

@@ -1,0 +1,50 @@
+"""Swaps functions in Dynamo's graph for equivalents that AOTAutograd traces better."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def substitute_norms(module: fx.GraphModule) -> None:
+    substitutes = {functional.instance_norm: _instance_norm, functional.batch_norm: _batch_norm}
+    # Checkpointed regions are graphs of their own inside the module.
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for original, substitute in substitutes.items():
+                for node in part.graph.find_nodes(op="call_function", target=original):
+                    node.target = substitute
+            part.recompile()
+
+
+def _batch_norm(input: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """Traced, the result takes any order of axes from the input. In eager it only does so for channels-last."""
+    result = functional.batch_norm(input, *arguments, **keywords)
+    is_channels_last = result.dim() in _CHANNELS_LAST and result.is_contiguous(
+        memory_format=_CHANNELS_LAST[result.dim()]
+    )
+    return result if is_channels_last or not result.is_cpu else result.contiguous()
+
+
+def _instance_norm(
+    input: torch.Tensor,
+    running_mean: torch.Tensor | None = None,
+    running_var: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """PyTorch traces instance norm as a batch norm between two reshapes, which would rule out channels-last."""
+    if input.is_cpu and input.dtype == torch.float32 and input.numel():
+        if not use_input_stats:
+            return functional.batch_norm(
+                input, running_mean, running_var, weight, bias, False, momentum, eps
+            ).contiguous()
+        if running_mean is None and running_var is None:
+            return torch.group_norm(input, input.shape[1], weight, bias, eps).contiguous()
+    return functional.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
