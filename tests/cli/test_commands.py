@@ -1,0 +1,88 @@
+import json
+import re
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from fuseline.cli import application
+from fuseline.demo.training import DemoResult
+
+MODELS = """
+import torch
+from torch import nn
+
+def small():
+    return nn.Sequential(nn.Conv1d(2, 8, 3), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh())
+
+def number():
+    return 3
+
+class Unfair(nn.Conv1d):
+    def __init__(self):
+        super().__init__(2, 2, 1)
+
+    def forward(self, x):
+        return super().forward(x) + torch.compiler.is_compiling()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _models(tmp_path, monkeypatch):
+    (tmp_path / "my_models.py").write_text(MODELS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def run(command):
+    return CliRunner().invoke(application, command.split())
+
+
+def test_bench_races_a_users_model_and_prints_json():
+    result = run(
+        "bench my_models.py:small --input 2,2,50 --mode training --peers eager,channels-last --rounds 2 --json"
+    )
+    assert result.exit_code == 0, result.output
+    (outcome,) = json.loads(result.stdout)
+    assert outcome["speedup"] == outcome["seconds"]["eager"] / outcome["seconds"]["fuseline"]
+    assert outcome["absent"] == {"channels-last": "there is no such format for 3 axes"}
+    assert outcome["fallbacks"]["aten.tanh"] == 1
+    assert list(outcome["footprints"]) == ["fuseline", "eager"]
+
+
+def test_bench_does_not_time_a_wrong_result():
+    result = run("bench my_models:Unfair --input 2,2,50 --mode inference --peers eager --rounds 1")
+    assert result.exit_code == 1
+    assert "Not timed: fuseline, because its outputs differ from eager's" in result.stdout
+    assert re.search(r"eager\W+[\d.]+ ms", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("resnet", "no workload 'resnet'; choose from resnet3d"),
+        ("my_models.py:small", "needs an input shape"),
+        ("my_models.py:small --input 2x2", "'2x2' is not a shape"),
+        ("absent.py:small --input 2,2", "no file 'absent.py'"),
+        ("absent:small --input 2,2", "absent could not be imported"),
+        ("my_models.py:large --input 2,2", "no function or class 'large'"),
+        ("my_models.py:number --input 2,2", "returned int"),
+        (
+            "my_models.py:small --input 2,3,50 --mode inference",
+            "fails in plain PyTorch on an input of shape (2, 3, 50)",
+        ),
+        ("resnet3d --peers tvm", "no peer 'tvm'"),
+    ],
+)
+def test_bench_names_bad_input(arguments, message):
+    result = run(f"bench {arguments}")
+    assert result.exit_code == 2
+    assert message in " ".join(re.sub(r"\x1b\[[\d;]*m|│", "", result.output).split())
+
+
+def test_demo_shows_the_credit_the_score_and_the_times(monkeypatch):
+    outcome = DemoResult(3000, 800, 0.8765, {"Fuseline": 0.1, "PyTorch": 0.25})
+    monkeypatch.setattr(sys.modules["fuseline.cli.demo"], "run_demo", lambda *_: outcome)
+    printed = " ".join(run("demo").output.split())
+    assert all(text in printed for text in ("CC BY 3.0", "Not for clinical use", "AUC: 0.876", "250 ms", "2.5×"))
+    assert json.loads(run("demo --json").stdout)["auc"] == 0.8765
