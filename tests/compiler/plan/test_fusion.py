@@ -40,6 +40,15 @@ def test_a_norm_between_convolutions_takes_its_statistics_in_their_epilogues(nor
     assert not any(segment.accumulations for sweep in field_sweeps(ran) for segment in sweep.body)
 
 
+def test_backward_keeps_only_raw_convolution_outputs_and_recomputes_the_rest():
+    layers = nn.Conv3d(16, 16, 3, padding=1), nn.BatchNorm3d(16), nn.ReLU(), nn.Conv3d(16, 16, 3, padding=1)
+    x, saved = torch.randn(2, 16, 32, 32, 32).to(memory_format=torch.channels_last_3d), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        ran = run(nn.Sequential(*layers), x)
+    assert sum(tensor.numel() == x.numel() for tensor in saved) == 2  # The input, and the first layer's output.
+    assert not field_sweeps(ran)
+
+
 def test_an_evaluated_residual_network_is_nothing_but_convolutions():
     blocks = ResidualBlock(3, 16, 16), ResidualBlock(3, 16, 32, 2)
     ran = run(nn.Sequential(*blocks, nn.AdaptiveAvgPool3d(1)).eval(), channels_last(torch.randn(2, 16, 16, 16, 16)))

@@ -1,9 +1,11 @@
 """Reuses large buffers. Writing to fresh memory costs several times as much, in page faults."""
 
+import mmap
 import os
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
 from itertools import count
 from math import prod
 
@@ -79,13 +81,17 @@ class Pool:
             self._lent_bytes -= self._idle[-1].size
 
     def _allocate(self, size: int) -> Block:
-        # NumPy asks for huge pages from 4 MB up, and they only back aligned ranges. Starting each block at
-        # another line keeps the streams of one kernel out of each other's cache sets.
-        alignment = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES // 2 else LINE_BYTES
+        # Starting each block at another line keeps the streams of one kernel out of each other's cache sets.
         stagger = next(self._made) * 17 % 64 * LINE_BYTES
-        memory = numpy.empty(size + stagger + 2 * alignment, numpy.uint8)
-        start = -memory.ctypes.data % alignment + stagger
-        return memory[start : start + size]
+        # A private mapping: a forked worker must not write into its parent's tensors.
+        mapping = mmap.mmap(-1, size + stagger + 2 * HUGE_PAGE_BYTES, access=mmap.ACCESS_COPY)
+        memory = numpy.frombuffer(mapping, numpy.uint8)
+        start = -memory.ctypes.data % HUGE_PAGE_BYTES
+        # Huge pages spare address translation. A last one that would be mostly empty is not worth its memory.
+        if hasattr(mmap, "MADV_HUGEPAGE") and (pages := round(size / HUGE_PAGE_BYTES)):
+            with suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE, start, pages * HUGE_PAGE_BYTES)
+        return memory[start + stagger : start + stagger + size]
 
 
 pool = Pool()

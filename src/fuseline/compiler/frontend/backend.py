@@ -62,8 +62,11 @@ def _partition(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Backward is compiled lazily, too late to have a say in what forward saves. So both are planned here."""
     placeholders = joint.graph.find_nodes(op="placeholder")
-    state = (placeholders[index] for index in options.get("static_lifetime_input_indices") or ())
-    parameters = {node for node in state if getattr(node.meta.get("val"), "requires_grad", False)}
+    results = torch_internals.tree_leaves(joint.graph.output_node().args)
+    # Of the model's own tensors, the buffers get no gradient.
+    state = options.get("static_lifetime_input_indices") or ()
+    pairs = zip(placeholders, results[num_fwd_outputs:], strict=False)
+    parameters = {node for index, (node, gradient) in enumerate(pairs) if index in state and gradient is not None}
     try:
         graph = Lowering(joint, RULES).lower(num_fwd_outputs, parameters)
     except DeclinedError as declined:
@@ -72,7 +75,6 @@ def _partition(
             half.meta[_REASON] = str(declined)
         return halves
     compiled = compile_graph(graph, current_options())
-    results = torch_internals.tree_leaves(joint.graph.output_node().args)
     values = (*graph.inputs, *graph.output_gradients, *graph.outputs, *graph.input_gradients)
     pairs = zip(values, (*placeholders, *results), strict=True)
     examples = {value: node.meta["val"] for value, node in pairs if value is not None}
