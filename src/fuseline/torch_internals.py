@@ -3,8 +3,11 @@
 Dynamo takes seconds to import, and the fused layers do without it, so it is imported where it is used.
 """
 
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -22,23 +25,46 @@ tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
 
-def trace_both_passes(
-    module: fx.GraphModule, inputs: Sequence[Any], inference: Compiler, half: Compiler, partition: Partitioner
-) -> Callable[..., Any]:
-    """Runs AOTAutograd on a graph from Dynamo. `half` compiles each of the two graphs that `partition` returns."""
+@dataclass(frozen=True)
+class Compilers:
+    inference: Compiler
+    partition: Partitioner
+    half: Compiler
+    """Compiles each of the two graphs that `partition` returns."""
+
+
+class UntraceableError(Exception):
+    """AOTAutograd gave up before it reached our compilers."""
+
+
+def trace_both_passes(module: fx.GraphModule, inputs: Sequence[Any], compilers: Compilers) -> Callable[..., Any]:
+    """Runs AOTAutograd on a graph from Dynamo."""
     from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.exc import TorchDynamoException
 
-    backend = aot_autograd(fw_compiler=half, bw_compiler=half, inference_compiler=inference, partition_fn=partition)
-    return backend(module, inputs)
+    half, ours = compilers.half, {compilers.inference.__code__, compilers.partition.__code__, compilers.half.__code__}
+    backend = aot_autograd(
+        fw_compiler=half, bw_compiler=half, inference_compiler=compilers.inference, partition_fn=compilers.partition
+    )
+    try:
+        return backend(module, inputs)
+    except (AssertionError, RuntimeError) as error:
+        # Dynamo's own exceptions steer its tracing, and a fault of ours should not hide behind a fallback.
+        if isinstance(error, TorchDynamoException) or not ours.isdisjoint(code_passed_by(error)):
+            raise
+        raise UntraceableError(f"AOTAutograd cannot trace it: {str(error).strip().partition(chr(10))[0]}") from error
 
 
-def trace_on_first_call(
-    function: Callable[..., Any], inference: Compiler, half: Compiler, partition: Partitioner
-) -> Callable[..., Any]:
+def code_passed_by(error: BaseException) -> list[CodeType]:
+    return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def trace_on_first_call(function: Callable[..., Any], compilers: Compilers) -> Callable[..., Any]:
     """The same for a plain function, with the shapes of its first call."""
     from torch._functorch.aot_autograd import aot_function
 
-    traced = aot_function(function, half, half, partition, inference_compiler=inference)  # type: ignore[arg-type]
+    half: Any = compilers.half
+    traced = aot_function(function, half, half, compilers.partition, inference_compiler=compilers.inference)  # type: ignore[arg-type]
     has_run = False
 
     def call(*arguments: Any) -> Any:
@@ -99,6 +125,11 @@ def graph_breaks() -> dict[str, int]:
     from torch._dynamo.utils import counters
 
     return dict(counters["graph_break"] + counters["unimplemented"])
+
+
+def is_wrapped_number(placeholder: fx.Node) -> bool:
+    """Dynamo passes a float that may vary as a tensor, which the graph only ever calls `item` on."""
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
 
 
 def is_tagged_backward(node: fx.Node) -> bool:

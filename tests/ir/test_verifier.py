@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import Function, Graph, Node, Pointwise, Value, Window
+from fuseline.ir.graph import External, Function, Graph, Node, Pointwise, Value, Window
 from fuseline.ir.printer import format_graph
-from fuseline.ir.program import Alias, Program
+from fuseline.ir.program import Fallback, Program
 from fuseline.ir.verifier import InvalidIRError, verify_graph, verify_program
 
 
@@ -69,4 +69,4 @@ def test_broken_order_and_phases_are_caught():
 def test_a_program_that_reads_what_nothing_wrote_is_caught():
     first, second = (Value(number, (1,), strides=(1,)) for number in range(2))
     with pytest.raises(InvalidIRError, match="instruction 0 reads %0"):
-        verify_program(Program((), (Alias((first,), (second,)),), (second,)))
+        verify_program(Program((), (Fallback(External("copy", "a test", list), (first,), (second,)),), (second,)))

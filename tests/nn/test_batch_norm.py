@@ -13,6 +13,7 @@ from support import (
     channels_last,
     on_target,
     randomized,
+    same_layout,
     targets,
 )
 from torch import nn
@@ -80,7 +81,7 @@ def test_any_layer_matches_float64(guarded_buffers, channels, extent, options, f
     x, addend = channels_last(x) if x_last else x, channels_last(addend) if addend_last else addend
     with on_target(target):
         result, _ = check(layer, x, addend if adds else None)
-    assert result.is_contiguous() == x.is_contiguous()
+    assert same_layout(result, plain_twin(layer)(x.double()))
 
 
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])

@@ -5,10 +5,11 @@ Our own operations work on *fields*: float32 values of shape (batch, channels, d
 `View` leads from one world to the other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from itertools import count
 from math import prod
 from typing import Any
 
@@ -189,6 +190,8 @@ class Graph:
     input_gradients: tuple[Value | None, ...] = ()
     volatile: frozenset[Value] = frozenset()
     """Tensors that the caller may overwrite between forward and backward. Nothing is recomputed from them."""
+    snapshots: frozenset[Value] = frozenset()
+    """Copies of small volatile inputs, which stand in for them."""
 
     @cached_property
     def producers(self) -> dict[Value, Node]:
@@ -205,6 +208,13 @@ class Graph:
     @cached_property
     def order(self) -> dict[Node, int]:
         return {node: index for index, node in enumerate(self.nodes)}
+
+    def unused_numbers(self) -> Iterator[int]:
+        return count(1 + max((value.number for value in self.users), default=0))
+
+    def is_ours(self, value: Value) -> bool:
+        """Whether our kernels compute it, as opposed to PyTorch."""
+        return value in self.producers and not isinstance(self.producers[value].operation, External | View)
 
     def base(self, value: Value) -> Value:
         """The value that owns the memory behind any number of views."""

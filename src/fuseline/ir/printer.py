@@ -6,7 +6,7 @@ import torch
 
 from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Value
 from fuseline.ir.kernels import Apply, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled
-from fuseline.ir.program import Alias, Fallback, Instruction, Program
+from fuseline.ir.program import Fallback, Instruction, Program
 
 
 def format_graph(graph: Graph) -> str:
@@ -30,7 +30,7 @@ def format_program(program: Program) -> str:
 def describe(instruction: Instruction) -> str:
     if isinstance(instruction, Fallback):
         return f"PyTorch's {instruction.operation.name}: {instruction.operation.reason}"
-    return "alias" if isinstance(instruction, Alias) else _kernel(instruction.kernel)
+    return _kernel(instruction.kernel)
 
 
 def _kernel(kernel: Kernel) -> str:

@@ -27,15 +27,7 @@ class Fallback:
     outputs: tuple[Value, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Alias:
-    """Shows the one input's memory with the shape and strides of the one output."""
-
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-
-
-Instruction = Launch | Fallback | Alias
+Instruction = Launch | Fallback
 
 
 @dataclass(frozen=True, eq=False)

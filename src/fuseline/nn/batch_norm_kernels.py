@@ -12,7 +12,7 @@ from fuseline.compiler.driver import CompiledGraph, Options, compile_graph, curr
 from fuseline.ir import normalization
 from fuseline.ir.builder import Builder
 from fuseline.ir.graph import Graph, Shape, Value
-from fuseline.ir.layout import dense_strides
+from fuseline.ir.layout import as_field, dense_strides, is_channels_last
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,6 @@ def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Opt
     x, addend, weight, bias, mean, variance = (builder.field(tensor) if tensor else None for tensor in inputs)
     assert x is not None and inputs[0] is not None
 
-    def export(field: Value, like: Value) -> Value:
-        return builder.export(field, like.shape, _dense_like(like))
-
     if mean and variance:
         statistics, moments = normalization.from_running(builder, mean, variance, epsilon), []
     else:
@@ -73,23 +70,30 @@ def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Opt
         moments = [builder.export(m, x.shape[1:2], (1,)) for m in normalization.batch_moments(builder, x)]
     normalized = normalization.normalize(builder, x, statistics, weight, bias)
     activated = builder.relu(builder.add(normalized, addend) if addend else normalized)
-    result = export(activated, inputs[0])
+    result = builder.export(activated, inputs[0].shape, strides := _result_strides(inputs[0]))
 
     builder.backward = True
-    incoming = builder.tensor(result.shape, _dense_like(result))
+    incoming = builder.tensor(result.shape, strides)
     opened = builder.relu_gradient(builder.field(incoming), activated)
     x_gradient, weight_gradient, bias_gradient = normalization.gradients(builder, opened, x, statistics, weight)
     fields = (x_gradient, opened, weight_gradient, bias_gradient, None, None)
     gradients = tuple(
-        export(field, tensor) if field and operand.needs_gradient else None
+        builder.export(field, tensor.shape, _dense_like(tensor)) if field and operand.needs_gradient else None
         for field, operand, tensor in zip(fields, operands, inputs, strict=True)
         if operand and tensor
     )
-    volatile = frozenset(filter(None, (inputs[1], result)))
+    volatile = frozenset(filter(None, (inputs[1], inputs[3], result)))
     graph = Graph(
         tuple(filter(None, inputs)), tuple(builder.nodes), (result, *moments), (incoming,), gradients, volatile
     )
     return compile_graph(graph, options)
+
+
+def _result_strides(x: Value) -> Shape:
+    """As BatchNorm's: channels-last if the input is, and otherwise contiguous."""
+    strides = _dense_like(x)
+    keeps = len(x.shape) > 3 and is_channels_last(as_field(x.shape), as_field(strides, 0))
+    return strides if keeps else dense_strides(x.shape)
 
 
 def _dense_like(tensor: Value) -> Shape:

@@ -153,3 +153,63 @@ def test_double_backward_fails_clearly():
     with pytest.raises(RuntimeError, match="double backward"):
         (gradient,) = torch.autograd.grad(fuseline.compile(block())(x).square().sum(), x, create_graph=True)
         gradient.square().sum().backward()
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m, x: m[1].bias.data.add_(1), lambda m, x: m[1].bias.sub_(1), lambda m, x: m.train()(x)]
+)
+def test_vectors_may_change_between_the_passes(change):
+    model = fuseline.compile(
+        randomized(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 2, 3))).eval()
+    )
+    x = torch.randn(4, 3, 96, 96)
+    expected = torch.autograd.grad(model(x).square().sum(), model.parameters())
+    loss = model(x).square().sum()
+    with torch.no_grad():
+        change(model, x)
+    torch.testing.assert_close(torch.autograd.grad(loss, model.parameters()), expected, rtol=0, atol=0)
+
+
+def test_a_cloned_output_may_be_changed_although_backward_needs_its_original():
+    def forward(self, x):
+        features = torch.relu(self.first(x))
+        return features.clone(), self.second(features)
+
+    model = fuseline.compile(Function(forward, first=nn.Conv2d(3, 16, 1), second=nn.Conv2d(16, 2, 1)))
+    x = channels_last(torch.randn(2, 3, 8, 8))
+    expected = torch.autograd.grad(model(x)[1].sum(), model.parameters())
+    features, output = model(x)
+    features.detach().zero_()
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), model.parameters()), expected, rtol=0, atol=0)
+
+
+def test_an_empty_slice():
+    model = Function(lambda self, x: torch.cat([self.layer(x)[:, 4:], self.layer(x)], 1), layer=nn.Conv2d(3, 4, 1))
+    assert_matches_float64(model, torch.randn(2, 3, 5, 5), fallbacks=["aten.cat", "aten.slice_backward"])
+
+
+def test_a_checkpointed_norm_under_symbolic_sizes():
+    model = Function(lambda self, x: checkpoint(self.layers, x, use_reentrant=False), layers=block())
+    x = torch.randn(2, 3, 8, 8)
+    with recording() as events:
+        result = torch.compile(model, backend="fuseline", dynamic=True)(x)
+    assert Ran(events).kernels(Correlate)
+    assert_close(result, model.double()(x.double()))
+
+
+def test_a_graph_that_autograd_cannot_trace_runs_in_pytorch_with_a_warning():
+    def forward(self, x):
+        self.layer.weight.data = torch.renorm(self.layer.weight.data, 2, 0, 0.1)
+        return self.layer(x)
+
+    model, x = Function(forward, layer=nn.Conv2d(3, 4, 3)), torch.randn(2, 3, 5, 5)
+    expected = copy.deepcopy(model)(x)
+    with pytest.warns(UserWarning, match="AOTAutograd cannot trace it"):
+        torch.testing.assert_close(fuseline.compile(model)(x), expected)
+
+
+def test_batched_gradients_fail_clearly():
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+    y = fuseline.compile(block())(x)
+    with pytest.raises(RuntimeError, match="one at a time"):
+        torch.autograd.grad(y, x, torch.randn(4, *y.shape), is_grads_batched=True)

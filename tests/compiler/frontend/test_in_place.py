@@ -143,3 +143,12 @@ def test_bad_input_fails_as_in_eager(shape):
     with pytest.raises(eager.type) as ours:
         fuseline.compile(small())(torch.randn(shape))
     assert (ours.type, str(ours.value)) == (eager.type, str(eager.value))
+
+
+def test_a_model_that_only_the_tracer_rejects_runs_eagerly_once_with_a_warning():
+    model = Function(lambda self, x: self.norm(x.transpose(1, 2)).view(2, -1), norm=nn.BatchNorm1d(3))
+    x = torch.randn(2, 5, 3)
+    expected = copy.deepcopy(model)(x)
+    with pytest.warns(UserWarning, match="runs without Fuseline"):
+        assert torch.equal(fuseline.compile(model)(x), expected)
+    assert model.norm.num_batches_tracked == 1

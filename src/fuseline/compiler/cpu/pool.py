@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from itertools import count
-from math import prod
 
 import numpy
 import torch
@@ -38,8 +37,8 @@ class Pool:
         self._made = count()
 
     def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
-        """An uninitialised tensor with dense strides."""
-        size = prod(shape) * dtype.itemsize
+        """An uninitialised tensor."""
+        size = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))) * dtype.itemsize
         if size < SMALLEST_POOLED_BYTES:
             return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         block = self._take(size)

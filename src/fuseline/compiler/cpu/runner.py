@@ -12,7 +12,7 @@ from fuseline.compiler.cpu.launch import compiled_kernel
 from fuseline.compiler.cpu.pool import pool
 from fuseline.ir.graph import Value
 from fuseline.ir.layout import significant
-from fuseline.ir.program import Fallback, Instruction, Launch, Program
+from fuseline.ir.program import Instruction, Launch, Program
 from fuseline.perf.machine import Target
 
 
@@ -78,14 +78,10 @@ class Runner:
                 tensors[value] = pool.empty(value.shape, value.strides or (), value.dtype)
             pointers = [tensors[value].data_ptr() for value in instruction.arguments]
             self._kernels[instruction](pointers, instruction.batch, instruction.tasks, threads, scratch)
-        elif isinstance(instruction, Fallback):
+        else:
             results = instruction.operation.call(*[tensors[value] for value in instruction.inputs])
             for value, result in zip(instruction.outputs, results, strict=True):
                 tensors[value] = self._conform(value, result)
-        else:
-            (source,), (value,) = instruction.inputs, instruction.outputs
-            # Detached, the result is no view to autograd, and the caller may change it in place.
-            tensors[value] = tensors[source].as_strided(value.shape, value.strides).detach()
 
     def _conform(self, value: Value, tensor: Any) -> Any:
         """Kernels have their strides built in, and PyTorch does not always deliver the ones that it traced."""
@@ -99,9 +95,19 @@ class Runner:
         strides, actual = value.strides or (), tensor.stride()
         same_layout = actual == strides or significant(value.shape, actual) == significant(value.shape, strides)
         # Lazily negated tensors and lazy zeros do not hold their numbers in memory.
-        if same_layout and not tensor.is_neg() and tensor.data_ptr():
+        if same_layout and not tensor.is_neg() and _address(tensor):
             return tensor
         copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device="cpu")
         once = tuple(slice(None) if stride else slice(1) for stride in strides)
         copy[once] = tensor[once]
         return copy
+
+
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError as error:
+        raise RuntimeError(
+            "Fuseline's kernels got a tensor with no memory of its own, as is_grads_batched=True and vectorize=True "
+            "make; take such gradients one at a time"
+        ) from error

@@ -2,6 +2,7 @@
 
 import operator
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,10 +25,14 @@ _RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     substitute_norms(module)
-    compilers: dict[str, Any] = {"inference": _compile_inference, "half": _compile_half, "partition": _partition}
     if is_symbolic(module):
-        return PerSignature(module, partial(torch_internals.trace_on_first_call, **compilers))
-    return torch_internals.trace_both_passes(module, example_inputs, **compilers)
+        return PerSignature(module, partial(torch_internals.trace_on_first_call, compilers=_COMPILERS))
+    try:
+        return torch_internals.trace_both_passes(module, example_inputs, _COMPILERS)
+    except torch_internals.UntraceableError as error:
+        warnings.warn(f"Fuseline leaves a part of this model to PyTorch, because {error}", stacklevel=2)
+        run = _left_to_pytorch(module, str(error))
+        return lambda *arguments: run(list(arguments))
 
 
 def _compile_inference(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -63,12 +68,8 @@ def _partition(
     """Backward is compiled lazily, too late to have a say in what forward saves. So both are planned here."""
     placeholders = joint.graph.find_nodes(op="placeholder")
     results = torch_internals.tree_leaves(joint.graph.output_node().args)
-    # Of the model's own tensors, the buffers get no gradient.
-    state = options.get("static_lifetime_input_indices") or ()
-    pairs = zip(placeholders, results[num_fwd_outputs:], strict=False)
-    parameters = {node for index, (node, gradient) in enumerate(pairs) if index in state and gradient is not None}
     try:
-        graph = Lowering(joint, RULES).lower(num_fwd_outputs, parameters)
+        graph = Lowering(joint, RULES).lower(num_fwd_outputs)
     except DeclinedError as declined:
         halves = torch_internals.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
         for half in halves:
@@ -108,3 +109,6 @@ def _as_module(runner: Runner, examples: dict[Value, torch.Tensor]) -> fx.GraphM
     # As a function, which survives the deep copy that AOTAutograd makes of the module.
     module.meta[_RUNNER] = torch_internals.boxed(runner)
     return module
+
+
+_COMPILERS = torch_internals.Compilers(_compile_inference, _partition, _compile_half)

@@ -94,8 +94,15 @@ def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
     except torch_internals.tracing_error() as error:
         failure = error
     # The tracer buries the message under its own. Eager raises the error that the user's code knows.
-    _trampoline(model, arguments, keywords)
-    raise failure
+    result = _trampoline(model, arguments, keywords)
+    if any(code.co_name == _trampoline.__name__ for code in torch_internals.code_passed_by(failure)):
+        # The part before a graph break has now run twice, so this result cannot be trusted.
+        raise failure
+    _compiled[model] = _trampoline
+    warnings.warn(
+        f"This {type(model).__name__} runs without Fuseline, as PyTorch cannot trace it: {failure}", stacklevel=2
+    )
+    return result
 
 
 def _first_call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

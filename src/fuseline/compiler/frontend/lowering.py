@@ -1,7 +1,7 @@
 """From an ATen graph to ours. An operator with no rule, or one that its rule declines, is left to PyTorch."""
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -79,7 +79,7 @@ class Lowering:
                 self._fall_back(node, "a view, which moves no data")
         return self._tensors[node]
 
-    def lower(self, forward_outputs: int | None, parameters: Collection[fx.Node] = ()) -> Graph:
+    def lower(self, forward_outputs: int | None) -> Graph:
         """`forward_outputs` says how many of a joint graph's results are forward's. The rest are gradients."""
         nodes = list(self.module.graph.nodes)
         for node in nodes:
@@ -100,10 +100,10 @@ class Lowering:
                     self._lower_node(node)
             ends.append(tuple(None if node is None else self.tensor(node) for node in wanted))
 
-        # Eager backward would not notice a change to these, so ours must not either. Parameters are exempt:
-        # changing them between the passes is an error in eager too, at the next convolution if not here.
-        exposed = [node for node in primals if node not in parameters] + results[:split]
-        volatile = _memory(exposed) - _memory([source for node in late for source in node.all_input_nodes])
+        # Eager backward would not notice a change to these, so ours must not either. It does read running
+        # statistics, but lets a training step update them first.
+        volatile = _memory([*primals, *results[:split]]) - _memory([s for node in late for s in node.all_input_nodes])
+        volatile |= _memory([node for node in primals if example_of(node).dim() == 1])
         return Graph(
             inputs=tuple(self._tensors[node] for node in primals),
             nodes=tuple(self.builder.nodes),

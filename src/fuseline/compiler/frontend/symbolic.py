@@ -15,18 +15,16 @@ from fuseline import torch_internals
 
 def is_symbolic(module: fx.GraphModule) -> bool:
     inputs = module.graph.find_nodes(op="placeholder")
-    return any(isinstance(node.meta.get("example_value"), torch.SymInt) or _is_number(node) for node in inputs)
-
-
-def _is_number(node: fx.Node) -> bool:
-    """Dynamo passes a float that may vary as a tensor, which the graph only ever calls `item` on."""
-    return bool(node.users) and all(user.op == "call_method" and user.target == "item" for user in node.users)
+    return any(
+        isinstance(node.meta.get("example_value"), torch.SymInt) or torch_internals.is_wrapped_number(node)
+        for node in inputs
+    )
 
 
 class PerSignature:
     def __init__(self, module: fx.GraphModule, trace: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         self._module, self._trace = module, trace
-        self._numbers = [_is_number(node) for node in module.graph.find_nodes(op="placeholder")]
+        self._numbers = [torch_internals.is_wrapped_number(node) for node in module.graph.find_nodes(op="placeholder")]
         self._traces: OrderedDict[tuple[Any, ...], Callable[..., Any]] = OrderedDict()
 
     def __call__(self, *arguments: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Set
 from dataclasses import replace
-from itertools import count
 from math import prod
 
 import torch
@@ -32,7 +31,7 @@ from fuseline.ir.graph import (
 )
 from fuseline.ir.kernels import Access, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled, Unpack
 from fuseline.ir.layout import ceil_divide, channels_last, dense_strides, round_up, significant
-from fuseline.ir.program import Alias, Fallback, Instruction, Launch
+from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.ir.tiling import Axis, Convolution
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.cost import FLOAT_BYTES
@@ -47,40 +46,36 @@ class InstructionWriter:
     ) -> None:
         self.graph, self.machine, self.scheduler = graph, machine, scheduler
         self.expressions = Expressions(graph, stored)
-        self.instructions: list[Instruction] = []
-        self._numbers = count(1 + max((value.number for value in graph.users), default=0))
+        self.instructions: dict[bool, list[Instruction]] = {False: [], True: []}
+        """By whether they belong to backward."""
+        self._pass = self.instructions[False]
+        self._numbers = graph.unused_numbers()
         self._read = {value for group in groups for value in group.reads}
         self._feeding_convolutions = feeding_convolutions(graph)
         self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
-        self._aliased: set[Value] = set()
+        # A field that we compute for PyTorch is allocated as the tensor that PyTorch is to see.
+        views = (node for node in graph.nodes if isinstance(node.operation, View))
+        exported = {node.inputs[0]: node.output for node in views if graph.is_ours(node.inputs[0])}
         self._placements = {
-            value: Placement(graph.base(value), significant(value.shape, value.strides))
+            value: Placement(exported.get(base := graph.base(value), base), significant(value.shape, value.strides))
             for value in graph.users
             if value.strides is not None
         }
 
     def write(self, group: Group) -> None:
+        self._pass = self.instructions[group.backward]
         if group.anchor is None:
             self._sweep(group)
             return
         match group.anchor.operation:
             case External() as operation:
-                inputs = tuple(map(self.tensor, group.anchor.inputs))
-                self.instructions.append(Fallback(operation, inputs, group.anchor.outputs))
+                self._pass.append(Fallback(operation, group.anchor.inputs, group.anchor.outputs))
             case Reduce() as operation:
                 self._merge(group.anchor, operation)
             case Convolve() as operation:
                 self._correlate(group, group.anchor, operation)
             case WeightGradient(window):
                 self._weight_gradient(group.anchor, window)
-
-    def tensor(self, value: Value) -> Value:
-        """Kernels see through views, so one becomes a tensor only when PyTorch needs it."""
-        node = self.graph.producers.get(value)
-        if node and isinstance(node.operation, View) and value not in self._aliased:
-            self._aliased.add(value)
-            self.instructions.append(Alias((self.graph.base(value),), (value,)))
-        return value
 
     def _sweep(self, group: Group) -> None:
         shape = group.shape
@@ -198,7 +193,7 @@ class InstructionWriter:
 
     def _launch(self, kernel: Kernel, signature: Signature, outputs: list[Value], batch: int, shares: int = 1) -> None:
         launch = Launch(kernel, tuple(signature.positions), tuple(outputs), batch, shares * kernel.tasks(batch))
-        self.instructions.append(launch)
+        self._pass.append(launch)
 
 
 def _signature(*buffers: Value) -> Signature:

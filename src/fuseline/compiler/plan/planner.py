@@ -3,7 +3,12 @@
 from fuseline.compiler.plan.fusion import fuse
 from fuseline.compiler.plan.instructions import InstructionWriter
 from fuseline.compiler.plan.schedule import Scheduler, choose_schedule
-from fuseline.compiler.plan.simplify import hoist_into_forward, remove_dead_nodes, write_exports_in_place
+from fuseline.compiler.plan.simplify import (
+    copy_volatile_vectors,
+    hoist_into_forward,
+    remove_dead_nodes,
+    write_exports_in_place,
+)
 from fuseline.compiler.plan.storage import choose_stored
 from fuseline.ir.graph import Graph
 from fuseline.ir.program import Plan, Program
@@ -12,23 +17,16 @@ from fuseline.perf.machine import Machine
 
 
 def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler = choose_schedule) -> Plan:
-    verify_graph(graph, after="building")
-    for run_pass in (remove_dead_nodes, write_exports_in_place, hoist_into_forward):
+    for run_pass in (remove_dead_nodes, write_exports_in_place, copy_volatile_vectors, hoist_into_forward):
         graph = run_pass(graph)
         verify_graph(graph, after=run_pass.__name__)
     stored = choose_stored(graph, machine)
     groups = fuse(graph, stored, machine)
 
     writer = InstructionWriter(graph, stored, groups, machine, scheduler)
-    ends = []
-    for backward, results in ((False, graph.outputs), (True, graph.input_gradients)):
-        for group in groups:
-            if group.backward == backward:
-                writer.write(group)
-        for value in filter(None, results):
-            writer.tensor(value)
-        ends.append(len(writer.instructions))
-    early, late = tuple(writer.instructions[: ends[0]]), tuple(writer.instructions[ends[0] :])
+    for group in groups:
+        writer.write(group)
+    early, late = (tuple(writer.instructions[backward]) for backward in (False, True))
 
     made_late = {*graph.output_gradients, *(value for instruction in late for value in instruction.outputs)}
     needed_late = (*(value for instruction in late for value in instruction.inputs), *graph.input_gradients)

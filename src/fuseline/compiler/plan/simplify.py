@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fuseline.ir.graph import (
+    CHANNEL,
     Convolve,
     Elementwise,
     External,
@@ -11,6 +12,7 @@ from fuseline.ir.graph import (
     Node,
     Pointwise,
     Value,
+    View,
     WeightGradient,
 )
 from fuseline.ir.layout import is_channels_last
@@ -29,10 +31,12 @@ def remove_dead_nodes(graph: Graph) -> Graph:
 def write_exports_in_place(graph: Graph) -> Graph:
     """y = f(x); tensor = copy(y)  ->  tensor = f(x), which y's other users then read.
 
-    A convolution wants channels-last on both sides, so next to one a copy into another layout stays.
+    A convolution wants channels-last on both sides, so next to one a copy into another layout stays. So does
+    one that the caller may overwrite while backward still needs y.
     """
     beside_convolutions = feeding_convolutions(graph)
     beside_convolutions.update(node.output for node in graph.nodes if isinstance(node.operation, Convolve))
+    volatile = {graph.base(value) for value in graph.volatile}
     renamed: dict[Value, Value] = {}
     copies = set()
     for node in graph.nodes:
@@ -41,7 +45,8 @@ def write_exports_in_place(graph: Graph) -> Graph:
         (source,) = node.inputs
         unplaced = source.strides is None and source not in renamed
         suits = source not in beside_convolutions or is_channels_last(source.shape, node.output.strides)
-        if unplaced and suits and graph.producers[source].backward == node.backward:
+        at_risk = node.output in volatile and any(user.backward for user in graph.users[source])
+        if unplaced and suits and not at_risk and graph.producers[source].backward == node.backward:
             renamed[source] = node.output
             copies.add(node)
 
@@ -50,6 +55,34 @@ def write_exports_in_place(graph: Graph) -> Graph:
 
     nodes = (replace(n, inputs=rename(n.inputs), outputs=rename(n.outputs)) for n in graph.nodes if n not in copies)
     return replace(graph, nodes=tuple(nodes))
+
+
+def copy_volatile_vectors(graph: Graph) -> Graph:
+    """f(bias)  ->  f(copy(bias)), for per-channel inputs that may change before backward.
+
+    Backward can then recompute a large activation from a small copy. A copy that it does not need is not stored.
+    """
+    vectors = [
+        node
+        for node in graph.nodes
+        if isinstance(node.operation, View)
+        and node.inputs[0] in graph.volatile
+        and node.inputs[0] not in graph.producers
+        and node.output.elements == node.output.shape[CHANNEL]
+        and any(isinstance(user.operation, Elementwise) for user in graph.users[node.output])
+    ]
+    # All come first, and those of one length together, so that they share a kernel and delay no fusion.
+    vectors.sort(key=lambda node: node.output.elements)
+    numbers = graph.unused_numbers()
+    copies = {node.output: Value(next(numbers), node.output.shape) for node in vectors}
+    nodes = [replace(node, backward=False) for node in vectors]
+    nodes += [Node(Pointwise(Function.COPY), (source,), (copy,)) for source, copy in copies.items()]
+    for node in graph.nodes:
+        if isinstance(node.operation, Elementwise):
+            nodes.append(replace(node, inputs=tuple(copies.get(value, value) for value in node.inputs)))
+        elif copies.keys().isdisjoint(node.outputs):
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes), snapshots=frozenset(copies.values()))
 
 
 def hoist_into_forward(graph: Graph) -> Graph:

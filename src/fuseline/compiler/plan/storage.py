@@ -34,6 +34,7 @@ def choose_stored(graph: Graph, machine: Machine) -> frozenset[Value]:
     """Starts with every candidate stored, and inlines one after the other as long as that saves time."""
     required = {node.inputs[1] for node in graph.nodes if isinstance(node.operation, Convolve)}
     required.update(v for node in graph.nodes for v in node.outputs if v.strides is not None)
+    required.update(graph.snapshots)
     candidates = [n.output for n in graph.nodes if _is_candidate(graph, n) and n.output not in required]
     # Masks come second. Otherwise a mask and its activation would each be kept because the other's pass is there.
     stored = required | {value for value in candidates if not value.is_mask}
@@ -48,8 +49,10 @@ def choose_stored(graph: Graph, machine: Machine) -> frozenset[Value]:
                     stored.remove(value)
 
     inline_what_pays()
-    stored.update([value for value in candidates if value.is_mask and not judge.prefers_inlining(value)])
+    stored.update(value for value in candidates if value.is_mask)
     inline_what_pays()
+    # Only now is it known which snapshots backward reads.
+    stored.difference_update([value for value in graph.snapshots if not judge.reaches_backward(value)])
     for value in candidates:
         # Bits are written a whole vector at a time, which pieces of a concatenation do not line up with.
         if value.is_mask and value in stored and judge.expressions.computing(value).breaks:
@@ -99,6 +102,9 @@ class _Judge:
             extra = [leaf for leaf in expression.leaves if leaf not in reads]
             inlined += repeats * (self._traffic(extra, value) + self._evaluation(expression, value))
         return inlined < stored
+
+    def reaches_backward(self, value: Value) -> bool:
+        return any(site.backward for site in self._sites(value))
 
     def _sites(self, value: Value) -> list[Node]:
         """The nodes whose kernels would evaluate the value if it were not stored."""
