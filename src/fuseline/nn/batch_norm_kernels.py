@@ -110,10 +110,13 @@ class _Call(torch.autograd.Function):
         context.compiled = compiled
         context.save_for_backward(*results[outputs:])
         context.mark_non_differentiable(*results[1:outputs])
+        context.set_materialize_grads(False)
         return tuple(results[:outputs])
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * len(context.needs_input_grad)
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "FusedBatchNorm has no double backward, which create_graph=True asks for; "
