@@ -31,6 +31,8 @@ def _private_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("FUSELINE_")]:
             patch.delenv(name)
         patch.setenv("FUSELINE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Tests are of our kernels, also on shapes where PyTorch's would be chosen.
+        patch.setenv("FUSELINE_FORCE", "1")
         yield
 
 

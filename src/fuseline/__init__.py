@@ -1,7 +1,10 @@
 """Fuseline makes convolutional networks, above all 3D ones, train and run faster on a CPU."""
 
-from fuseline import nn
+from fuseline import nn, perf
 from fuseline.compiler.frontend.in_place import compile, uncompile
+from fuseline.tools.explain import explain
+from fuseline.tools.predict import predict
+from fuseline.tools.verify import verify
 from fuseline.version import VERSION as __version__
 
-__all__ = ["__version__", "compile", "nn", "uncompile"]
+__all__ = ["__version__", "compile", "explain", "nn", "perf", "predict", "uncompile", "verify"]

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -14,12 +15,29 @@ class Settings:
     """Print each graph and its plan."""
     direct: bool
     """Never use Winograd convolution."""
+    force: bool
+    """Use our convolution even where PyTorch's is predicted to be faster."""
     target: str | None
     """Plan for this CPU family's lanes and registers in place of the host's."""
 
     @property
     def cache_directory(self) -> Path:
-        return Path(self.cache) if self.cache else platformdirs.user_cache_path("fuseline")
+        return _directory(self.cache)
+
+    @property
+    def profile_path(self) -> Path:
+        return _profile_path(self.cache)
+
+
+# Looked up on every call of a fused layer, where building paths would show.
+@cache
+def _directory(chosen: str | None) -> Path:
+    return Path(chosen) if chosen else platformdirs.user_cache_path("fuseline")
+
+
+@cache
+def _profile_path(chosen: str | None) -> Path:
+    return _directory(chosen) / "profile.json"
 
 
 def read_settings() -> Settings:
@@ -27,6 +45,7 @@ def read_settings() -> Settings:
         cache=os.environ.get("FUSELINE_CACHE") or None,
         debug=_flag("FUSELINE_DEBUG"),
         direct=_flag("FUSELINE_DIRECT"),
+        force=_flag("FUSELINE_FORCE"),
         target=os.environ.get("FUSELINE_TARGET") or None,
     )
 

@@ -3,6 +3,8 @@
 Dynamo takes seconds to import, and the fused layers do without it, so it is imported where it is used.
 """
 
+import ast
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -134,6 +136,53 @@ def is_wrapped_number(placeholder: fx.Node) -> bool:
 
 def is_tagged_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def layer_name(node: fx.Node) -> str:
+    """The innermost module that the node, or its forward counterpart, was traced in, as `named_modules` spells it."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    path = list(stack.values())[-1][0]
+    # Dynamo writes L['model'].body.0, with _modules['a name'] for a name that is no identifier.
+    _, _, inner = str(path).partition("]")
+    quoted = r"""(?:\._modules)?\[('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\d+)\]"""
+    return re.sub(quoted, lambda found: f".{ast.literal_eval(found[1])}", inner).removeprefix(".")
+
+
+def flops(node: fx.Node) -> int:
+    """By the operator's definition; zero for those that PyTorch has no formula for."""
+    from torch.utils.flop_counter import flop_registry
+
+    aten, packet = torch.ops.aten, getattr(node.target, "overloadpacket", None)
+    # Attention's arithmetic is the same on every device, but the formulas are listed only under the GPU's names.
+    namesakes: dict[Any, Any] = {
+        aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
+    }
+    formula = flop_registry.get(namesakes.get(packet, packet))
+    if formula is None:
+        return 0
+    arguments, keywords = fx.map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+    return int(formula(*arguments, **keywords, out_val=node.meta["val"]))
+
+
+def plain_operators() -> AbstractContextManager[Any]:
+    """Within it, `needs_plain_operators` is true."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class PassOn(TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return function(*args, **(kwargs or {}))
+
+    return PassOn()  # type: ignore[no-untyped-call]
+
+
+def without_data() -> AbstractContextManager[Any]:
+    """Tensors made within it have shapes and no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def mutates(target: Any) -> bool:

@@ -5,14 +5,17 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+import fuseline
 from fuseline.cli import application
 from fuseline.demo.training import DemoResult
+from fuseline.perf.machine import current_machine
 
 MODELS = """
 import torch
 from torch import nn
 
 def small():
+    print("This must not end up in the JSON.")
     return nn.Sequential(nn.Conv1d(2, 8, 3), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh())
 
 def number():
@@ -86,3 +89,22 @@ def test_demo_shows_the_credit_the_score_and_the_times(monkeypatch):
     printed = " ".join(run("demo").output.split())
     assert all(text in printed for text in ("CC BY 3.0", "Not for clinical use", "AUC: 0.876", "250 ms", "2.5×"))
     assert json.loads(run("demo --json").stdout)["auc"] == 0.8765
+
+
+def test_explain_prints_a_table_or_json_and_writes_a_page(tmp_path):
+    table = run("explain my_models.py:small --input 2,2,50 --html report.html")
+    assert table.exit_code == 0, table.output
+    assert "aten.tanh" in table.stdout and "Roofline" in (tmp_path / "report.html").read_text()
+    report = json.loads(run("explain my_models.py:small --input 2,2,50 --inference --json").stdout)
+    assert not report["training"] and "0 convolution" in [kernel["name"] for kernel in report["kernels"]]
+    assert run("explain my_models.py:small --input 2,3,50").exit_code == 2
+    assert run("explain resnet3d --html absent/report.html").exit_code == 2
+
+
+def test_calibrate_stores_a_profile_that_is_then_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
+    result = run("calibrate --seconds 1 --json")
+    assert result.exit_code == 0, result.output
+    stored = json.loads(result.stdout)
+    assert fuseline.perf.model_of("norm").model_accuracy == stored["scores"]["norm"]["model_accuracy"]
+    assert current_machine().profile.unit_seconds._asdict() == stored["unit_seconds"]

@@ -3,7 +3,9 @@
 import typer
 
 from fuseline.cli.bench import bench
+from fuseline.cli.calibrate import calibrate
 from fuseline.cli.demo import demo
+from fuseline.cli.explain import explain
 
 application = typer.Typer(
     help="Train and run convolutional networks faster on a CPU.",
@@ -13,6 +15,8 @@ application = typer.Typer(
 )
 application.command()(demo)
 application.command()(bench)
+application.command()(explain)
+application.command()(calibrate)
 
 
 def main() -> None:

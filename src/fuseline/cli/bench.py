@@ -1,6 +1,8 @@
 """`fuseline bench`"""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
@@ -9,7 +11,7 @@ import torch
 import typer
 from rich.table import Column, Table
 
-from fuseline.cli.output import JsonFlag, console
+from fuseline.cli.output import JsonFlag, ShapeOption, ThreadsOption, console
 from fuseline.tools import bench as racing
 from fuseline.tools.contenders import OURS, PEERS
 from fuseline.tools.subjects import Subject, SubjectError, parse_shape
@@ -27,11 +29,11 @@ def bench(
         list[str] | None,
         typer.Argument(help=f"Any of {', '.join(WORKLOADS)} (all by default), module:callable or file.py:callable."),
     ] = None,
-    shape: Annotated[str | None, typer.Option("--input", help="The input's shape, as in 4,1,32,32,32.")] = None,
+    shape: ShapeOption = None,
     mode: Annotated[Mode, typer.Option(help="What to time.")] = Mode.BOTH,
     peers: Annotated[str, typer.Option(help="Whom to race against, with commas.")] = ",".join(PEERS),
     rounds: Annotated[int, typer.Option(min=1, help="Timed steps for each contender.")] = 11,
-    threads: Annotated[int | None, typer.Option(min=1, help="Threads for each contender; PyTorch's default.")] = None,
+    threads: ThreadsOption = None,
     memory: Annotated[bool, typer.Option(help="Also measure peak memory and the first step, beside eager's.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
@@ -43,7 +45,8 @@ def bench(
     try:
         subjects = [Subject(name, None if shape is None else parse_shape(shape)) for name in models or WORKLOADS]
         for subject in subjects:
-            subject.build()  # A misspelt name should not surface minutes into the run.
+            with redirect_stdout(sys.stderr):
+                subject.build()  # A misspelt name should not surface minutes into the run.
         for subject in subjects:
             for timed in (Mode.TRAINING, Mode.INFERENCE) if mode is Mode.BOTH else (mode,):
                 heat = racing.Heat(subject, timed is Mode.TRAINING, threads or torch.get_num_threads())

@@ -8,6 +8,8 @@ from rich import progress
 from rich.console import Console
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+ShapeOption = Annotated[str | None, typer.Option("--input", help="The input's shape, as in 4,1,32,32,32.")]
+ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Threads to use; PyTorch's number by default.")]
 
 
 def console(stderr: bool = False) -> Console:

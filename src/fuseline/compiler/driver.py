@@ -4,16 +4,13 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
-from fuseline.compiler.cpu.jit import host
 from fuseline.compiler.cpu.runner import Runner
 from fuseline.compiler.plan.planner import make_plan
-from fuseline.compiler.plan.schedule import choose_schedule
 from fuseline.ir.graph import Graph
 from fuseline.ir.printer import format_graph, format_program
 from fuseline.ir.program import Plan
-from fuseline.perf.machine import Machine, cache_bytes, target_named
+from fuseline.perf.machine import Machine, current_machine
+from fuseline.perf.schedule import choose_schedule
 from fuseline.settings import read_settings
 
 
@@ -30,19 +27,20 @@ class Options:
 
     machine: Machine
     winograd: bool
+    force: bool
 
 
-def current_options() -> Options:
+def current_options(threads: int | None = None) -> Options:
     settings = read_settings()
-    target = target_named(settings.target) if settings.target else host().target
-    return Options(Machine(target, torch.get_num_threads(), *cache_bytes()), winograd=not settings.direct)
+    return Options(current_machine(threads), winograd=not settings.direct, force=settings.force)
+
+
+def plan_graph(graph: Graph, options: Options) -> Plan:
+    return make_plan(graph, options.machine, partial(choose_schedule, winograd=options.winograd))
 
 
 def compile_graph(graph: Graph, options: Options) -> CompiledGraph:
-    plan, target = (
-        make_plan(graph, options.machine, partial(choose_schedule, winograd=options.winograd)),
-        options.machine.target,
-    )
+    plan, target = plan_graph(graph, options), options.machine.target
     if read_settings().debug:
         texts = format_graph(graph), format_program(plan.forward), format_program(plan.backward)
         print("# graph\n{}\n# forward\n{}\n# backward\n{}".format(*texts), file=sys.stderr)

@@ -1,9 +1,7 @@
 """Trains the network, scores it on held-out patients, and times its step beside plain PyTorch's."""
 
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +10,11 @@ from torch.nn import functional
 from fuseline.compiler.frontend.in_place import compile
 from fuseline.demo.network import PlainNorm, nodule_network
 from fuseline.demo.nodules import Nodules
-from fuseline.tools.timing import race
+from fuseline.tools.timing import Track, race
 
 BATCH = 32
 LEARNING_RATE = 3e-3
 TIMED_STEPS = 7
-
-Track = Callable[[Sequence[Any], str], Iterable[Any]]
-"""Yields the items while it shows progress under a description."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fuseline.ir.graph import (
     Function,
     Node,
     Operation,
+    Origin,
     Pointwise,
     Reduce,
     Shape,
@@ -36,6 +37,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.backward = False
         """Whether the nodes added next belong to the backward pass."""
+        self.origin: Origin | None = None
         self._numbers = count()
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._views: set[Value] = set()
@@ -45,7 +47,7 @@ class Builder:
         return Value(next(self._numbers), tuple(shape), dtype, tuple(strides))
 
     def external(self, operation: External, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
-        self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), self.backward))
+        self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), self.backward, self.origin))
 
     def field(self, tensor: Value, rank: int | None = None) -> Value:
         """Sees a tensor as a field, after broadcasting it to `rank` axes."""
@@ -135,7 +137,7 @@ class Builder:
         key = (operation, inputs, shape, strides)
         if key not in self._known:
             self._known[key] = tuple(Value(next(self._numbers), shape, dtype, strides) for _ in range(results))
-            self.nodes.append(Node(operation, inputs, self._known[key], self.backward))
+            self.nodes.append(Node(operation, inputs, self._known[key], self.backward, self.origin))
         return self._known[key]
 
 

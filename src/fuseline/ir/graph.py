@@ -128,6 +128,10 @@ class Window:
     stride: Shape
     padding: Shape
 
+    def outputs(self, extent: Shape) -> Shape:
+        geometry = zip(extent, self.kernel, self.stride, self.padding, strict=True)
+        return tuple((size + 2 * padding - kernel) // stride + 1 for size, kernel, stride, padding in geometry)
+
 
 @dataclass(frozen=True)
 class Convolve:
@@ -158,6 +162,8 @@ class External:
     call: Callable[..., Sequence[Any]] = field(repr=False)
     has_effect: bool = False
     """Runs even if nothing reads its results, as a random draw or an assertion must."""
+    is_view: bool = False
+    flops: int = 0
 
 
 Elementwise = Constant | Pointwise | Concatenate | ChannelSlice
@@ -166,12 +172,21 @@ Elementwise = Constant | Pointwise | Concatenate | ChannelSlice
 Operation = Elementwise | Reduce | Convolve | WeightGradient | View | External
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model a node comes from."""
+
+    layer: str = ""
+    operator: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     operation: Operation
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     backward: bool = False
+    origin: Origin | None = None
 
     @property
     def output(self) -> Value:

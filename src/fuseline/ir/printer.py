@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Value
+from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Shape, Value
 from fuseline.ir.kernels import Apply, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled
 from fuseline.ir.program import Fallback, Instruction, Program
 
@@ -33,6 +33,10 @@ def describe(instruction: Instruction) -> str:
     return _kernel(instruction.kernel)
 
 
+def algorithm_name(tile: Shape) -> str:
+    return f"Winograd {_by(tile)}" if max(tile) > 1 else "direct"
+
+
 def _kernel(kernel: Kernel) -> str:
     match kernel:
         case Sweep():
@@ -48,7 +52,7 @@ def _kernel(kernel: Kernel) -> str:
 
 def _tiled(kernel: Tiled) -> str:
     convolution, schedule = kernel.convolution, kernel.schedule
-    algorithm = f"Winograd {_by(schedule.tile)}" if max(schedule.tile) > 1 else "direct"
+    algorithm = algorithm_name(schedule.tile)
     return (
         f"{convolution.input_channels}->{convolution.output_channels}, taps {_by(kernel.filters.taps)}, {algorithm}, "
         f"box {_by(schedule.box)}, rows {_by(schedule.rows)}, vectors {schedule.vectors}, "

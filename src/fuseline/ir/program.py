@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fuseline.ir.graph import External, Value
+from fuseline.ir.graph import External, Origin, Value
 from fuseline.ir.kernels import Kernel
 
 
@@ -14,6 +14,9 @@ class Launch:
     """The arguments to allocate first."""
     batch: int
     tasks: int
+    backward: bool = False
+    origins: tuple[Origin, ...] = ()
+    """Of all that it computes, its anchor's first."""
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -25,6 +28,7 @@ class Fallback:
     operation: External
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    origins: tuple[Origin, ...] = ()
 
 
 Instruction = Launch | Fallback

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from math import prod
 
-from fuseline.ir.graph import Shape
+from fuseline.ir.graph import CHANNEL, DEPTH, Shape, Window
 from fuseline.ir.layout import ceil_divide
 
 
@@ -99,3 +99,18 @@ def cuts(convolution: Convolution, tile: Shape) -> tuple[Cut, ...]:
 def boxes_per_sample(convolution: Convolution, schedule: Schedule) -> int:
     pairs = zip(cuts(convolution, schedule.tile), schedule.box[1:], strict=True)
     return prod(ceil_divide(axis.cells, cells) for axis, cells in pairs)
+
+
+def describe_convolution(source: Shape, result: Shape, window: Window, transposed: bool) -> tuple[Convolution, Shape]:
+    """Also returns the step at which each axis of the source is read."""
+    axes, steps = [], []
+    geometry = zip(source[DEPTH:], result[DEPTH:], window.kernel, window.stride, window.padding, strict=True)
+    for inputs, outputs, taps, stride, padding in geometry:
+        # A strided axis with one tap is a dense one on every n-th input, and the rest need not be staged.
+        skips = taps == 1 and padding == 0 and not transposed
+        steps.append(stride if skips else 1)
+        if transposed:
+            axes.append(Axis(inputs, outputs, taps, spread=stride, padding=taps - 1 - padding))
+        else:
+            axes.append(Axis(outputs, outputs) if skips else Axis(inputs, outputs, taps, stride, padding=padding))
+    return Convolution(source[CHANNEL], result[CHANNEL], tuple(axes)), tuple(steps)

@@ -103,10 +103,8 @@ def _shapes_agree(node: Node) -> bool:
 
 
 def _convolves(source: Shape, weight: Shape, result: Shape, window: Window) -> bool:
-    geometry = zip(source[DEPTH:], window.kernel, window.stride, window.padding, strict=True)
-    extent = tuple((size + 2 * padding - kernel) // stride + 1 for size, kernel, stride, padding in geometry)
     fits = weight == (result[CHANNEL], source[CHANNEL], *window.kernel)
-    return fits and result == (source[BATCH], result[CHANNEL], *extent)
+    return fits and result == (source[BATCH], result[CHANNEL], *window.outputs(source[DEPTH:]))
 
 
 def _same_voxels(shapes: list[Shape], result: Shape) -> bool:

@@ -1,3 +1,5 @@
 """The machine, and what work costs on it. Nothing here launches a kernel."""
 
-__all__: list[str] = []
+from fuseline.perf.models import PerformanceModel, model_of
+
+__all__ = ["PerformanceModel", "model_of"]

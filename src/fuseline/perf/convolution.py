@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
 from fuseline.ir.tiling import Convolution, Schedule, cuts
-from fuseline.perf.cost import FLOAT_BYTES, Work
 from fuseline.perf.machine import Machine
+from fuseline.perf.work import FLOAT_BYTES, Work
 
 # Two pipelines of four cycles each need eight independent sums, and some more to ride out a cache miss.
 SUMS_IN_FLIGHT = 14
@@ -75,14 +75,14 @@ def _issue_slots(rows: int, vectors: int) -> int:
     return max(rows * vectors + loads // 4, loads + loads // 4, SUMS_IN_FLIGHT)
 
 
-def _overflow(size: float, capacity: int) -> float:
+def overflow(size: float, capacity: int) -> float:
     """The part of a working set that misses. Misses begin before the cache is full, as sets fill unevenly."""
     return min(1.0, max(0.0, size / capacity - 0.6) / 0.8)
 
 
 def _spill(size: float, machine: Machine) -> float:
-    """As `_overflow`, but it goes on rising: what is many times too large also misses the shared cache."""
-    return sum(_overflow(size, machine.level2_bytes << doublings) for doublings in range(5))
+    """As `overflow`, but it goes on rising: what is many times too large also misses the shared cache."""
+    return sum(overflow(size, machine.level2_bytes << doublings) for doublings in range(5))
 
 
 def _fetched(block: int, blocks: int) -> float:
@@ -90,14 +90,21 @@ def _fetched(block: int, blocks: int) -> float:
     return 1 + LINE_FLOATS / block if blocks > 1 else 1
 
 
-def _field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
+def field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
     inputs = prod(axis.inputs for axis in convolution.axes) * convolution.input_channels
     outputs = prod(axis.outputs for axis in convolution.axes) * convolution.output_channels
     return FLOAT_BYTES * batch * inputs, FLOAT_BYTES * batch * outputs
 
 
-def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> tuple[Work, int]:
-    """The work, and the number of tasks that it comes in."""
+def convolution_flops(convolution: Convolution, batch: int, schedule: Schedule) -> float:
+    """The products, and the transforms at about one multiply-add for each number that they move."""
+    census = _census(convolution, batch, schedule)
+    inputs, outputs = convolution.input_channels, convolution.output_channels
+    transformed = census.input_slots * inputs * census.input_passes + census.cells * outputs * census.output_passes
+    return 2 * census.cells * census.positions * census.taps * inputs * outputs + 2 * transformed
+
+
+def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
     census, lanes = _census(convolution, batch, schedule), machine.target.lanes
     axes, channels = cuts(convolution, schedule.tile), convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
@@ -114,15 +121,15 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
     weight_slice = census.taps * channels * schedule.vectors * vector_bytes
     weights = weight_slice * column_tiles * census.positions
     left_slice = left * census.full_box / census.positions
-    level1_misses = _overflow(weight_slice / phases + left_slice, machine.level1_bytes)
+    level1_misses = overflow(weight_slice / phases + left_slice, machine.level1_bytes)
     written = left * blocks + result
     scratch = (left + result / blocks) * census.full_box
     if census.positions > 1:
         written += (staged_in * blocks + staged_out) * vector_bytes
-    input_bytes, output_bytes = _field_bytes(convolution, batch)
+    input_bytes, output_bytes = field_bytes(convolution, batch)
     streamed = (input_bytes + output_bytes / blocks) * census.full_box
-    reread_weights = weight_slice * tiles * _overflow(weight_slice / phases, machine.level1_bytes)
-    work = Work(
+    reread_weights = weight_slice * tiles * overflow(weight_slice / phases, machine.level1_bytes)
+    return Work(
         multiply_adds=tiles * census.taps * channels * _issue_slots(rows, schedule.vectors),
         tile_vectors=tiles * phases * rows * schedule.vectors,
         loops=tiles * (phases + census.taps * input_vectors) + census.rows * blocks * ceil_divide(input_vectors, 4),
@@ -132,15 +139,16 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
         pointwise_vectors=(staged_in * blocks + staged_out) * BODY_INSTRUCTIONS,
         gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
-        streamed_bytes=weights * census.boxes * _overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
-        + reread_weights * _overflow(weight_slice + left_slice, machine.level2_bytes)
+        streamed_bytes=weights * census.boxes * overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
+        + reread_weights * overflow(weight_slice + left_slice, machine.level2_bytes)
         + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * blocks,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(weights / blocks, scratch), machine)
-        + left * column_tiles * _overflow(weight_slice + left_slice, machine.level2_bytes),
+        + left * column_tiles * overflow(weight_slice + left_slice, machine.level2_bytes),
         filter_bytes=weights,
         memory_bytes=input_bytes * blocks + output_bytes * _fetched(schedule.output_block, blocks),
+        tasks=census.boxes * blocks,
+        launches=2,
     )
-    return work, census.boxes * blocks
 
 
 def gradient_shares(boxes: int, blocks: int, threads: int) -> int:
@@ -148,8 +156,7 @@ def gradient_shares(boxes: int, blocks: int, threads: int) -> int:
     return min(boxes, round_up(ceil_divide(boxes, BOXES_PER_SHARE), threads // gcd(threads, blocks)))
 
 
-def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> tuple[Work, int]:
-    """The work, and the number of tasks that it comes in."""
+def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
     census, lanes = _census(convolution, batch, schedule), machine.target.lanes
     axes, channels = cuts(convolution, schedule.tile), convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
@@ -172,12 +179,12 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
     if census.positions > 1:
         written += (staged_in * output_blocks + staged_out * input_blocks) * vector_bytes
         scratch += staged_out * vector_bytes / output_blocks * census.full_box
-    input_bytes, output_bytes = _field_bytes(convolution, batch)
+    input_bytes, output_bytes = field_bytes(convolution, batch)
     streamed = (input_bytes / input_blocks + output_bytes / output_blocks) * census.full_box
     lines_per_step = prod(schedule.rows[:-1]) + schedule.vectors
-    reread = tiles * census.cells * lines_per_step * vector_bytes * _overflow(slices, machine.level1_bytes)
+    reread = tiles * census.cells * lines_per_step * vector_bytes * overflow(slices, machine.level1_bytes)
     inner = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
-    work = Work(
+    return Work(
         multiply_adds=tiles * census.cells * _issue_slots(rows, schedule.vectors),
         tile_vectors=2 * tiles * census.boxes * rows * schedule.vectors,
         loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + output_blocks),
@@ -187,12 +194,13 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
         pointwise_vectors=(staged_in * output_blocks + staged_out * input_blocks) * BODY_INSTRUCTIONS,
         gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + 2 * sums * census.boxes + reread,
-        streamed_bytes=2 * sums * census.boxes * _overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
+        streamed_bytes=2 * sums * census.boxes * overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
         + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * output_blocks,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(sums / blocks, scratch), machine)
-        + reread * _overflow(slices, machine.level2_bytes),
+        + reread * overflow(slices, machine.level2_bytes),
         filter_bytes=sums * shares,
         memory_bytes=input_bytes * output_blocks * _fetched(schedule.input_block, input_blocks)
         + output_bytes * input_blocks * _fetched(schedule.output_block, output_blocks),
+        tasks=shares * blocks,
+        launches=2,
     )
-    return work, shares * blocks

@@ -1,8 +1,15 @@
 """What the planner needs to know about a CPU."""
 
+import platform
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+import torch
+
+from fuseline.perf.profile import BUILT_IN, Profile, load_profile
+from fuseline.settings import read_settings
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,33 @@ class Machine:
     level1_bytes: int
     level2_bytes: int
     level3_bytes: int
+    profile: Profile = BUILT_IN
+
+
+def current_machine(threads: int | None = None) -> Machine:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise ValueError(f"threads is {threads!r}; give a whole number from 1 up, or None for PyTorch's")
+    settings = read_settings()
+    target = target_named(settings.target) if settings.target else host_target()
+    profile = load_profile(settings.profile_path, identity())
+    return Machine(target, threads or torch.get_num_threads(), *cache_bytes(), profile)
+
+
+@cache
+def host_target() -> Target:
+    """Code for any target runs on any CPU of the same architecture, so a wrong guess only costs speed."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return TARGETS["neon"]
+    return TARGETS.get(torch.backends.cpu.get_cpu_capability().lower(), TARGETS["sse"])
+
+
+@cache
+def identity() -> str:
+    """Tells one kind of machine from another, since a home folder may be shared between several."""
+    information = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", information.read_text()) if information.exists() else None
+    caches = "/".join(str(size >> 10) for size in cache_bytes())
+    return f"{found[1] if found else platform.processor()}, {host_target().name}, {caches} KB"
 
 
 def target_named(name: str) -> Target:

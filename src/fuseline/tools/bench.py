@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from fuseline.compiler.cpu.runner import recording
 from fuseline.ir.program import Fallback
 from fuseline.tools.contenders import EAGER, INFERENCE, OURS, TRAINING, Contender, Forward
-from fuseline.tools.subjects import Instance, Subject, SubjectError, results_of
+from fuseline.tools.running import results_of
+from fuseline.tools.subjects import Instance, Subject, SubjectError
 from fuseline.tools.timing import favour_peers, race
 
 Result = TypeVar("Result")
@@ -74,7 +75,8 @@ def bench(heat: Heat, peers: Sequence[str], rounds: int, footprints: bool) -> Ou
 
 
 def _in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    # Whatever the model prints goes to standard error, and leaves standard output to the results.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fuseline import torch_internals
+from fuseline.tools.running import results_of
 from fuseline.tools.workloads import WORKLOADS
 
 
@@ -47,12 +47,6 @@ class Subject:
             labels = torch.randint(workload.classes, (shape[0], *shape[2:])[: len(workload.target_shape)])
             return Instance(model, x, lambda output: functional.cross_entropy(output, labels))
         return Instance(model, x, _distance_from_one)
-
-
-def results_of(output: Any) -> list[Tensor]:
-    return [
-        leaf for leaf in torch_internals.tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()
-    ]
 
 
 def _distance_from_one(output: Any) -> Tensor:

@@ -4,9 +4,13 @@ import ctypes
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
+
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+"""Yields the items while it shows progress under a description."""
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: Iterable[object]) -> dict[str, float]:

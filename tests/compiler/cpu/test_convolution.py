@@ -11,8 +11,8 @@ from torch import nn
 import fuseline
 from fuseline.compiler import driver
 from fuseline.compiler.cpu.runner import recording
-from fuseline.compiler.plan.schedule import spaces
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
+from fuseline.perf.schedule import spaces
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
 

@@ -7,8 +7,8 @@ from support import Function, assert_matches_float64, channel_counts, channels_l
 from torch import nn
 
 import fuseline
-from fuseline.compiler import driver
 from fuseline.ir.kernels import Sweep
+from fuseline.perf import machine
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
 
@@ -47,8 +47,8 @@ def test_concatenated_pieces_through_a_norm(pieces, extent, layout, mean_axes, t
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("shape", [(2, 32, 24, 32, 48), (2, 17, 23, 31, 47)])
 def test_large_fields_with_stores_that_bypass_the_cache(shape, layout, monkeypatch):
-    level1, level2, _ = driver.cache_bytes()
-    monkeypatch.setattr(driver, "cache_bytes", lambda: (level1, level2, 1))
+    level1, level2, _ = machine.cache_bytes()
+    monkeypatch.setattr(machine, "cache_bytes", lambda: (level1, level2, 1))
     model = Function(lambda self, x: torch.relu(self.norm(x)), norm=nn.BatchNorm3d(shape[1]))
     ran = assert_matches_float64(model, layout(torch.randn(shape)))
     assert any(store.access.streamed for sweep in ran.kernels(Sweep) for store in sweep.body[0].stores)

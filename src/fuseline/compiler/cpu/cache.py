@@ -1,11 +1,11 @@
 """Object code on disk. The cache only saves time: whatever goes wrong with it, the kernel is compiled anew."""
 
 import hashlib
-import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from fuseline.files import write_atomically
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -20,20 +20,9 @@ def cached(directory: Path, key: str, build: Callable[[], bytes]) -> bytes:
             return entry[_DIGEST_BYTES:]
     code = build()
     with suppress(OSError):
-        _write_atomically(path, _checksum(name, code) + code)
+        write_atomically(path, _checksum(name, code) + code)
     return code
 
 
 def _checksum(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)

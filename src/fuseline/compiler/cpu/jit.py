@@ -7,7 +7,6 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from fuseline.compiler.cpu.task import ENTRY
-from fuseline.perf.machine import TARGETS, Target
 
 # All modules live in LLVM's one global context.
 _lock = threading.Lock()
@@ -24,13 +23,6 @@ class Host:
     @property
     def architecture(self) -> str:
         return self.triple.split("-")[0]
-
-    @property
-    def target(self) -> Target:
-        if self.architecture in ("aarch64", "arm64"):
-            return TARGETS["neon"]
-        features = self.features.split(",")
-        return TARGETS["avx512" if "+avx512vl" in features else "avx2" if "+avx" in features else "sse"]
 
 
 @cache

@@ -1,7 +1,7 @@
 """Runs a program: allocates, launches, calls PyTorch for the rest, and lets go of each tensor after its last use."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,23 +22,32 @@ class Event:
     seconds: float
 
 
-_recordings: list[list[Event]] = []
+Observer = Callable[[Event, Mapping[Value, Any]], None]
+"""Is also shown the tensors that are alive, the instruction's own among them."""
+
+_observers: list[Observer] = []
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Calls the observer after every instruction that runs meanwhile, on any thread."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
 @contextmanager
 def recording() -> Iterator[list[Event]]:
-    """Collects every instruction that runs meanwhile, on any thread."""
     events: list[Event] = []
-    _recordings.append(events)
-    try:
+    with observing(lambda event, _: events.append(event)):
         yield events
-    finally:
-        _recordings[:] = [other for other in _recordings if other is not events]
 
 
-def record(instruction: Instruction, seconds: float) -> None:
-    for events in _recordings:
-        events.append(Event(instruction, seconds))
+def record(instruction: Instruction, seconds: float, tensors: Mapping[Value, Any]) -> None:
+    for observer in tuple(_observers):
+        observer(Event(instruction, seconds), tensors)
 
 
 class Runner:
@@ -66,10 +75,10 @@ class Runner:
         for instruction, released in self._released.items():
             start = time.perf_counter()
             self._run(instruction, tensors, threads, scratch.data_ptr())
+            if _observers:
+                record(instruction, time.perf_counter() - start, tensors)
             for value in released:
                 del tensors[value]
-            if _recordings:
-                record(instruction, time.perf_counter() - start)
         return [None if value is None else tensors[value] for value in self.program.outputs]
 
     def _run(self, instruction: Instruction, tensors: dict[Value, Any], threads: int, scratch: int) -> None:

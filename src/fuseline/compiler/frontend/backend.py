@@ -37,7 +37,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
 
 def _compile_inference(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     try:
-        graph = Lowering(module, RULES).lower(forward_outputs=None)
+        graph = Lowering(module, RULES, current_options()).lower(forward_outputs=None)
     except DeclinedError as declined:
         return _left_to_pytorch(module, str(declined))
     return torch_internals.boxed(compile_graph(graph, current_options()).forward)
@@ -56,7 +56,7 @@ def _left_to_pytorch(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
     def run(arguments: list[Any]) -> Any:
         start = time.perf_counter()
         results = module(*arguments)
-        record(instruction, time.perf_counter() - start)
+        record(instruction, time.perf_counter() - start, {})
         return results
 
     return torch_internals.boxed(run)
@@ -69,7 +69,7 @@ def _partition(
     placeholders = joint.graph.find_nodes(op="placeholder")
     results = torch_internals.tree_leaves(joint.graph.output_node().args)
     try:
-        graph = Lowering(joint, RULES).lower(num_fwd_outputs)
+        graph = Lowering(joint, RULES, current_options()).lower(num_fwd_outputs)
     except DeclinedError as declined:
         halves = torch_internals.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
         for half in halves:

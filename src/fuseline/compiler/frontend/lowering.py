@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from fuseline import torch_internals
+from fuseline.compiler.driver import Options
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import RANK, External, Graph, Shape, Value
+from fuseline.ir.graph import RANK, External, Graph, Origin, Shape, Value
 from fuseline.ir.layout import as_field
 from fuseline.ir.normalization import Statistics
 
@@ -27,8 +28,8 @@ class Lowering:
     """Each FX node is known as a field, as a tensor, or both. Either form is made from the other on demand,
     which is why layouts are converted only where our kernels and PyTorch meet."""
 
-    def __init__(self, module: fx.GraphModule, rules: Mapping[Any, Rule]) -> None:
-        self.module, self.rules = module, rules
+    def __init__(self, module: fx.GraphModule, rules: Mapping[Any, Rule], options: Options) -> None:
+        self.module, self.rules, self.options = module, rules, options
         self.builder = Builder()
         self.node: fx.Node
         """The one being lowered."""
@@ -114,7 +115,7 @@ class Lowering:
         )
 
     def _lower_node(self, node: fx.Node) -> None:
-        self.node = node
+        self.node, self.builder.origin = node, Origin(torch_internals.layer_name(node), _operator_name(node))
         if node.op == "get_attr":
             if isinstance(constant := self._attribute(node), torch.Tensor):
                 self._tensors[node] = self._declare(constant)
@@ -150,8 +151,9 @@ class Lowering:
         several = isinstance(example, Sequence)
         values = [None if e is None else self._declare(e) for e in (example if several else [example])]  # type: ignore[union-attr]
         call = _caller(node, sources, constants, several, [value is not None for value in values])
-        name = str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
-        operation = External(name, reason, call, has_effect=node.is_impure())
+        operation = External(
+            _operator_name(node), reason, call, node.is_impure(), _is_view(node), torch_internals.flops(node)
+        )
         self.builder.external(operation, [self.tensor(source) for source in sources], filter(None, values))
         if several:
             self._tuples[node] = values
@@ -180,6 +182,10 @@ def _caller(
         return [item for item, keep in zip(result if several else [result], kept, strict=True) if keep]
 
     return call
+
+
+def _operator_name(node: fx.Node) -> str:
+    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
 
 
 def _is_view(node: fx.Node) -> bool:

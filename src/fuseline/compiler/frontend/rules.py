@@ -13,6 +13,7 @@ from fuseline.ir.builder import Operand
 from fuseline.ir.graph import CHANNEL, DEPTH, Function, Shape, Statistic, Value, Window
 from fuseline.ir.layout import as_field
 from fuseline.ir.normalization import BATCH_SCOPE, Scope, Statistics
+from fuseline.perf.delegation import delegation_saves
 
 aten = torch.ops.aten
 RULES: dict[Any, Rule] = {}
@@ -57,6 +58,7 @@ def convolution(
 ) -> Fields:
     filters, shape = lowering.field(weight), lowering.result_shape
     window = _window(filters, stride, padding, dilation, groups, len(shape))
+    _require_gain(lowering, window, [(lowering.field(x).shape, as_field(shape), transposed, False)])
     result = lowering.builder.convolve(lowering.field(x), filters, window, transposed, as_field(shape))
     return result if bias is None else lowering.builder.add(result, lowering.field(bias))
 
@@ -79,11 +81,24 @@ def convolution_backward(
     builder, filters = lowering.builder, lowering.field(weight)
     window = _window(filters, stride, padding, dilation, groups, example_of(x).dim())
     incoming, source = lowering.field(gradient), lowering.field(x)
+    sides = (incoming.shape, source.shape) if transposed else (source.shape, incoming.shape)
+    parts = [(incoming.shape, source.shape, not transposed, False), (*sides, False, True)]
+    _require_gain(lowering, window, [part for part, keep in zip(parts, wanted, strict=False) if keep])
     bias_gradient = lowering.channel_sums.get(incoming) or builder.reduce(Statistic.TOTAL, incoming, True)[0]
     # A transposed convolution is an ordinary one with its two sides swapped.
     weight_gradient = builder.weight_gradient(*((incoming, source) if transposed else (source, incoming)), window)
     results = builder.convolve(incoming, filters, window, not transposed, source.shape), weight_gradient, bias_gradient
     return _only(wanted, results)
+
+
+def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, Shape, bool, bool]]) -> None:
+    """Each part is a source, a result, whether it is transposed, and whether it is the weight gradient."""
+    options = lowering.options
+    if options.force:
+        return
+    saved = sum(delegation_saves(a, b, window, t, g, options.machine, options.winograd) for a, b, t, g in parts)
+    if saved > 0:
+        raise DeclinedError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster on this shape")
 
 
 def _only(wanted: list[bool], results: Sequence[Value]) -> Fields:

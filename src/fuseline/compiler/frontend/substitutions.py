@@ -5,19 +5,26 @@ from typing import Any
 import torch
 from torch import fx
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def substitute_norms(module: fx.GraphModule) -> None:
-    substitutes = {functional.instance_norm: _instance_norm, functional.batch_norm: _batch_norm}
     # Checkpointed regions are graphs of their own inside the module.
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            for original, substitute in substitutes.items():
+            for original, substitute in _SUBSTITUTES.items():
                 for node in part.graph.find_nodes(op="call_function", target=original):
                     node.target = substitute
             part.recompile()
+
+
+class SubstitutingNorms(TorchFunctionMode):
+    """The same swaps, where a model is traced without Dynamo."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return _SUBSTITUTES.get(function, function)(*arguments, **(keywords or {}))
 
 
 def _batch_norm(input: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -48,3 +55,6 @@ def _instance_norm(
         if running_mean is None and running_var is None:
             return torch.group_norm(input, input.shape[1], weight, bias, eps).contiguous()
     return functional.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+_SUBSTITUTES: dict[Any, Any] = {functional.instance_norm: _instance_norm, functional.batch_norm: _batch_norm}

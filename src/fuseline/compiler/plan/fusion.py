@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from fuseline.compiler.plan.expressions import Expression, Expressions
 from fuseline.ir.graph import Convolve, Elementwise, Graph, Node, Reduce, Shape, Statistic, Value, View
-from fuseline.perf.cost import FLOAT_BYTES, Work, seconds
+from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
+from fuseline.perf.work import FLOAT_BYTES, Work
 
 
 @dataclass(eq=False)

@@ -9,7 +9,6 @@ import torch
 from fuseline.compiler.plan.bodies import BodyWriter, Partial, Placement, Signature
 from fuseline.compiler.plan.expressions import Expressions
 from fuseline.compiler.plan.fusion import Group
-from fuseline.compiler.plan.schedule import Scheduler
 from fuseline.compiler.plan.simplify import feeding_convolutions
 from fuseline.compiler.plan.sweeps import Walk, choose_walk
 from fuseline.ir.graph import (
@@ -17,10 +16,12 @@ from fuseline.ir.graph import (
     CHANNEL,
     DEPTH,
     WIDTH,
+    Constant,
     Convolve,
     External,
     Graph,
     Node,
+    Origin,
     Reduce,
     Shape,
     Statistic,
@@ -32,10 +33,11 @@ from fuseline.ir.graph import (
 from fuseline.ir.kernels import Access, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled, Unpack
 from fuseline.ir.layout import ceil_divide, channels_last, dense_strides, round_up, significant
 from fuseline.ir.program import Fallback, Instruction, Launch
-from fuseline.ir.tiling import Axis, Convolution
+from fuseline.ir.tiling import describe_convolution
 from fuseline.perf.convolution import gradient_shares
-from fuseline.perf.cost import FLOAT_BYTES
 from fuseline.perf.machine import Machine
+from fuseline.perf.schedule import Scheduler
+from fuseline.perf.work import FLOAT_BYTES
 
 
 class InstructionWriter:
@@ -48,7 +50,7 @@ class InstructionWriter:
         self.expressions = Expressions(graph, stored)
         self.instructions: dict[bool, list[Instruction]] = {False: [], True: []}
         """By whether they belong to backward."""
-        self._pass = self.instructions[False]
+        self._backward, self._origins = False, tuple[Origin, ...]()
         self._numbers = graph.unused_numbers()
         self._read = {value for group in groups for value in group.reads}
         self._feeding_convolutions = feeding_convolutions(graph)
@@ -63,19 +65,35 @@ class InstructionWriter:
         }
 
     def write(self, group: Group) -> None:
-        self._pass = self.instructions[group.backward]
+        self._backward, self._origins = group.backward, self._origins_of(group)
         if group.anchor is None:
             self._sweep(group)
             return
         match group.anchor.operation:
             case External() as operation:
-                self._pass.append(Fallback(operation, group.anchor.inputs, group.anchor.outputs))
+                self.instructions[self._backward].append(
+                    Fallback(operation, group.anchor.inputs, group.anchor.outputs, self._origins)
+                )
             case Reduce() as operation:
                 self._merge(group.anchor, operation)
             case Convolve() as operation:
                 self._correlate(group, group.anchor, operation)
             case WeightGradient(window):
                 self._weight_gradient(group.anchor, window)
+
+    def _origins_of(self, group: Group) -> tuple[Origin, ...]:
+        anchor, expressions = group.anchor, self.expressions
+        nodes = [node for value in group.stores for node in expressions.computing(value).nodes]
+        operands = [operand for operand, _ in group.statistics]
+        nodes += [
+            user for operand in operands for user in self.graph.users[operand] if isinstance(user.operation, Reduce)
+        ]
+        if anchor and isinstance(anchor.operation, Convolve | WeightGradient):
+            operands += anchor.inputs
+        nodes += [node for operand in operands for node in expressions.reading(operand).nodes]
+        # A constant is shared by all who use it, so its origin says nothing.
+        nodes = sorted((n for n in nodes if not isinstance(n.operation, Constant)), key=self.graph.order.__getitem__)
+        return tuple(dict.fromkeys(node.origin for node in ([anchor, *nodes] if anchor else nodes) if node.origin))
 
     def _sweep(self, group: Group) -> None:
         shape = group.shape
@@ -124,7 +142,7 @@ class InstructionWriter:
 
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
         (x, weight), result = node.inputs, node.output
-        convolution, steps = _convolution(x.shape, result.shape, operation.window, operation.transposed)
+        convolution, steps = describe_convolution(x.shape, result.shape, operation.window, operation.transposed)
         batch = x.shape[BATCH]
         schedule = self.scheduler(convolution, batch, False, self.machine)
         tiled = Tiled(convolution, schedule, self.machine.target.lanes)
@@ -145,7 +163,7 @@ class InstructionWriter:
 
     def _weight_gradient(self, node: Node, window: Window) -> None:
         x, gradient = node.inputs
-        convolution, steps = _convolution(x.shape, gradient.shape, window, transposed=False)
+        convolution, steps = describe_convolution(x.shape, gradient.shape, window, transposed=False)
         batch = x.shape[BATCH]
         schedule = self.scheduler(convolution, batch, True, self.machine)
         tiled = Tiled(convolution, schedule, self.machine.target.lanes)
@@ -192,24 +210,10 @@ class InstructionWriter:
         return Value(next(self._numbers), shape, dtype, dense_strides(shape))
 
     def _launch(self, kernel: Kernel, signature: Signature, outputs: list[Value], batch: int, shares: int = 1) -> None:
-        launch = Launch(kernel, tuple(signature.positions), tuple(outputs), batch, shares * kernel.tasks(batch))
-        self._pass.append(launch)
+        arguments, tasks = tuple(signature.positions), shares * kernel.tasks(batch)
+        launch = Launch(kernel, arguments, tuple(outputs), batch, tasks, self._backward, self._origins)
+        self.instructions[self._backward].append(launch)
 
 
 def _signature(*buffers: Value) -> Signature:
     return Signature({buffer: position for position, buffer in enumerate(buffers)})
-
-
-def _convolution(source: Shape, result: Shape, window: Window, transposed: bool) -> tuple[Convolution, Shape]:
-    """Also returns the step at which each axis of the source is read."""
-    axes, steps = [], []
-    geometry = zip(source[DEPTH:], result[DEPTH:], window.kernel, window.stride, window.padding, strict=True)
-    for inputs, outputs, taps, stride, padding in geometry:
-        # A strided axis with one tap is a dense one on every n-th input, and the rest need not be staged.
-        skips = taps == 1 and padding == 0 and not transposed
-        steps.append(stride if skips else 1)
-        if transposed:
-            axes.append(Axis(inputs, outputs, taps, spread=stride, padding=taps - 1 - padding))
-        else:
-            axes.append(Axis(outputs, outputs) if skips else Axis(inputs, outputs, taps, stride, padding=padding))
-    return Convolution(source[CHANNEL], result[CHANNEL], tuple(axes)), tuple(steps)

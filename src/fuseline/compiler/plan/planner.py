@@ -2,7 +2,6 @@
 
 from fuseline.compiler.plan.fusion import fuse
 from fuseline.compiler.plan.instructions import InstructionWriter
-from fuseline.compiler.plan.schedule import Scheduler, choose_schedule
 from fuseline.compiler.plan.simplify import (
     copy_volatile_vectors,
     hoist_into_forward,
@@ -14,6 +13,7 @@ from fuseline.ir.graph import Graph
 from fuseline.ir.program import Plan, Program
 from fuseline.ir.verifier import verify_graph, verify_program
 from fuseline.perf.machine import Machine
+from fuseline.perf.schedule import Scheduler, choose_schedule
 
 
 def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler = choose_schedule) -> Plan:

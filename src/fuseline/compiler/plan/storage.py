@@ -4,6 +4,7 @@ This is at once the choice of what to fuse into a prologue and of what to keep f
 exactly the stored values of forward that it reads.
 """
 
+import math
 from collections.abc import Iterable
 
 from fuseline.compiler.plan.expressions import Expression, Expressions
@@ -21,8 +22,9 @@ from fuseline.ir.graph import (
     WeightGradient,
 )
 from fuseline.ir.layout import ceil_divide
-from fuseline.perf.cost import FLOAT_BYTES, Work, seconds
+from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
+from fuseline.perf.work import FLOAT_BYTES, Work
 
 # A convolution's prologue also runs on each box's halo; boxes have about this many voxels for each of their own.
 HALO = 1.5
@@ -31,7 +33,7 @@ BOXES = 256
 
 
 def choose_stored(graph: Graph, machine: Machine) -> frozenset[Value]:
-    """Starts with every candidate stored, and inlines one after the other as long as that saves time."""
+    """Starts with every candidate stored, and inlines those that save time, the largest saving first."""
     required = {node.inputs[1] for node in graph.nodes if isinstance(node.operation, Convolve)}
     required.update(v for node in graph.nodes for v in node.outputs if v.strides is not None)
     required.update(graph.snapshots)
@@ -41,11 +43,10 @@ def choose_stored(graph: Graph, machine: Machine) -> frozenset[Value]:
     judge = _Judge(graph, Expressions(graph, stored), machine)
 
     def inline_what_pays() -> None:
-        remaining = None
-        while remaining != len(stored):
-            remaining = len(stored)
-            for value in candidates:
-                if value in stored and judge.prefers_inlining(value):
+        while savings := {v: saved for v in candidates if v in stored and (saved := judge.saving(v)) > 0}:
+            for value in sorted(savings, key=savings.__getitem__, reverse=True):
+                # Each fusion changes what its neighbours would save.
+                if judge.saving(value) > 0:
                     stored.remove(value)
 
     inline_what_pays()
@@ -74,24 +75,25 @@ class _Judge:
         self.graph, self.expressions, self.machine = graph, expressions, machine
         self.volatile = {graph.base(value) for value in graph.volatile}
 
-    def prefers_inlining(self, value: Value) -> bool:
+    def saving(self, value: Value) -> float:
+        """Seconds saved by inlining a stored value: infinite where that is free, and minus that where forbidden."""
         node, expression = self.graph.producers[value], self.expressions.computing(value)
         sites = {site: self._reads(site) for site in self._sites(value)}
         crosses = not node.backward and any(site.backward for site in sites)
         if crosses and any(self.graph.base(leaf) in self.volatile for leaf in expression.leaves):
-            return False
+            return -math.inf
         ready = self._ready(expression.leaves)
         # A site that can join the kernel that has the value's operands at hand gets it for nothing either way.
         elsewhere = {site: reads for site, reads in sites.items() if not self._joins(site, reads, value, ready)}
         if not elsewhere:
-            return True
+            return math.inf
 
         stored = self._traffic([value], value) + self._evaluation(expression, value)
         inlined = 0.0
         if len(elsewhere) == len(sites):
             at_hand = [leaf for leaf in expression.leaves if self._is_at_hand(leaf, value, expression, ready)]
             stored += self._traffic([leaf for leaf in expression.leaves if leaf not in at_hand], value)
-            stored += 0 if at_hand else seconds(Work(), self.machine)
+            stored += 0 if at_hand else seconds(Work(launches=1), self.machine)
         for leaf in expression.leaves:
             # A convolution's raw output is not written at all while its epilogue is the only user.
             if isinstance(self.graph.producers[leaf].operation, Convolve) and set(self._sites(leaf)) == {node}:
@@ -101,7 +103,7 @@ class _Judge:
             stored += repeats * self._traffic([value], value)
             extra = [leaf for leaf in expression.leaves if leaf not in reads]
             inlined += repeats * (self._traffic(extra, value) + self._evaluation(expression, value))
-        return inlined < stored
+        return stored - inlined
 
     def reaches_backward(self, value: Value) -> bool:
         return any(site.backward for site in self._sites(value))
@@ -150,7 +152,7 @@ class _Judge:
             moved += elements / 8 if leaf.is_mask else elements * FLOAT_BYTES
             if leaf.strides and leaf.strides[CHANNEL] > 1 and self._is_for_convolution(value):
                 gathered += elements
-        return seconds(Work(memory_bytes=moved, gathered_numbers=gathered), self.machine, launches=0)
+        return seconds(Work(memory_bytes=moved, converted_numbers=gathered), self.machine)
 
     def _is_for_convolution(self, value: Value) -> bool:
         return any(isinstance(user.operation, Convolve | WeightGradient) for user in self.graph.users[value])
@@ -161,4 +163,4 @@ class _Judge:
             shape = node.output.shape
             places = value.elements // value.shape[CHANNEL] if max(shape[DEPTH:]) > 1 else BOXES
             instructions += 0 if isinstance(node.operation, Constant) else places * ceil_divide(shape[CHANNEL], lanes)
-        return seconds(Work(pointwise_vectors=instructions), self.machine, launches=0)
+        return seconds(Work(pointwise_vectors=instructions), self.machine)

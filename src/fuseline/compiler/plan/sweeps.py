@@ -6,8 +6,9 @@ from math import prod
 
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, WIDTH, Shape
 from fuseline.ir.layout import ceil_divide, round_up, voxel_stride
-from fuseline.perf.cost import Work, seconds
+from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
+from fuseline.perf.work import Work
 
 # Numbers in a task: long runs for the prefetchers, but short enough to give each thread some of a small field.
 LARGEST_TASK, SMALLEST_TASK = 1 << 17, 1 << 13
@@ -56,6 +57,6 @@ def choose_walk(shape: Shape, fixed: Sequence[Shape], machine: Machine) -> Walk:
         sizes[walk.vector_axis] = ceil_divide(sizes[walk.vector_axis], lanes)
         varying = [walk.restride(strides) for strides in fixed if any(strides[DEPTH:])]
         gathered = sum(strides[walk.vector_axis] > 1 for strides in varying) * prod(shape)
-        return seconds(Work(pointwise_vectors=prod(sizes) * (2 + len(fixed)), gathered_numbers=gathered), machine)
+        return seconds(Work(pointwise_vectors=prod(sizes) * (2 + len(fixed)), converted_numbers=gathered), machine)
 
     return min(Walk(shape, flat, CHANNEL), Walk(shape, flat, WIDTH), key=cost)

@@ -4,10 +4,10 @@ from math import prod
 
 import pytest
 
-from fuseline.compiler.plan.schedule import choose_schedule
 from fuseline.ir.tiling import Axis, Convolution
 from fuseline.perf.convolution import correlate_work, gradient_work
 from fuseline.perf.machine import TARGETS, Machine
+from fuseline.perf.schedule import choose_schedule
 
 
 def cube(channels, side, stride=1):
@@ -34,5 +34,5 @@ def test_strided_layers_and_the_direct_setting_do_not():
 @pytest.mark.parametrize(("gradient", "count"), [(False, correlate_work), (True, gradient_work)])
 def test_a_batch_of_one_keeps_many_threads_busy(gradient, count):
     large = machine(threads=32)
-    _, tasks = count(cube(32, 48), 1, choose_schedule(cube(32, 48), 1, gradient, large), large)
-    assert tasks >= 30
+    work = count(cube(32, 48), 1, choose_schedule(cube(32, 48), 1, gradient, large), large)
+    assert work.tasks >= 30

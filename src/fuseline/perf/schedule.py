@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import ROW_GROUP
@@ -63,8 +64,8 @@ class Space:
     def seconds(self, point: Shape) -> float:
         if point not in self._seconds:
             count = gradient_work if self.gradient else correlate_work
-            work, tasks = count(self.convolution, self.batch, self.schedule(point), self.machine)
-            self._seconds[point] = seconds(work, self.machine, tasks, launches=2)
+            work = count(self.convolution, self.batch, self.schedule(point), self.machine)
+            self._seconds[point] = seconds(work, self.machine)
         return self._seconds[point]
 
     def start(self) -> Shape:
@@ -103,15 +104,28 @@ Scheduler = Callable[[Convolution, int, bool, Machine], Schedule]
 """Takes a convolution, its batch size, and whether this is its weight gradient."""
 
 
+class Ranked(NamedTuple):
+    seconds: float
+    schedule: Schedule
+
+
 @lru_cache(maxsize=1024)
-def choose_schedule(
-    convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool = True
-) -> Schedule:
+def rank_schedules(
+    convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool
+) -> list[Ranked]:
+    """The best schedule of each of the most promising algorithms, fastest first."""
     starts = [(space, space.start()) for space in spaces(convolution, batch, gradient, machine, winograd)]
     starts.sort(key=lambda start: start[0].seconds(start[1]))
     ends = [(space, space.descend(point)) for space, point in starts[:FINALISTS]]
-    space, point = min(ends, key=lambda end: end[0].seconds(end[1]))
-    return space.schedule(point)
+    return sorted(
+        (Ranked(space.seconds(point), space.schedule(point)) for space, point in ends), key=lambda r: r.seconds
+    )
+
+
+def choose_schedule(
+    convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool = True
+) -> Schedule:
+    return rank_schedules(convolution, batch, gradient, machine, winograd)[0].schedule
 
 
 def _tiles(axis: Axis) -> Shape:

@@ -1,0 +1,137 @@
+"""What each instruction of a program asks of the machine, and how much memory a run of them needs."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, Value
+from fuseline.ir.kernels import ANCHOR, Apply, Body, Correlate, CorrelateGradient, Merge, Sweep
+from fuseline.ir.layout import ceil_divide
+from fuseline.ir.program import Fallback, Instruction, Launch
+from fuseline.perf.convolution import convolution_flops, correlate_work, field_bytes, gradient_work, overflow
+from fuseline.perf.machine import Machine
+from fuseline.perf.work import FLOAT_BYTES, Demand, Work
+
+# Converting to float64 and summing, twice for moments.
+ACCUMULATION_INSTRUCTIONS = 7
+# The system's allocator hands out larger blocks as fresh pages.
+FRESH_ABOVE_BYTES = 32 << 20
+
+
+def demand(instruction: Instruction, machine: Machine) -> Demand | None:
+    """None for packing and unpacking weights, which count towards their convolution."""
+    if isinstance(instruction, Fallback):
+        operation = instruction.operation
+        if operation.is_view:
+            return Demand(Work(launches=0.25), 0, 0)
+        sizes = _bytes(instruction.inputs), _bytes(instruction.outputs)
+        return library_demand(operation.flops, *sizes, is_convolution="convolution" in operation.name)
+    kernel = instruction.kernel
+    if isinstance(kernel, Sweep):
+        return _sweep(instruction, kernel, machine)
+    if isinstance(kernel, Merge):
+        numbers = instruction.arguments[0].elements
+        return Demand(Work(gathered_numbers=numbers, launches=1), 2 * numbers, _bytes(instruction.arguments))
+    return _convolution(instruction, kernel, machine) if isinstance(kernel, Correlate | CorrelateGradient) else None
+
+
+def library_demand(flops: float, read: float, written: float, is_convolution: bool) -> Demand:
+    """One of PyTorch's operators. Its convolutions reorder their operands and results, which is a second pass."""
+    work = Work(
+        library_flops=flops * is_convolution,
+        library_product_flops=flops * (not is_convolution),
+        library_bytes=(read + written) * (3 if is_convolution else 1),
+        fresh_bytes=written * (written > FRESH_ABOVE_BYTES or is_convolution),
+        library_calls=3 if is_convolution else 1,
+    )
+    return Demand(work, flops, read + written)
+
+
+def sweep_demand(instructions: float, moved: float, machine: Machine, gathered: float = 0, tasks: int = 0) -> Demand:
+    missed = overflow(moved / machine.threads, machine.level2_bytes)
+    work = Work(
+        # Arithmetic runs while a sweep waits for memory.
+        pointwise_vectors=instructions * (1 - missed * 0.75),
+        converted_numbers=gathered,
+        level2_bytes=moved * (1 - missed),
+        swept_bytes=moved * missed,
+        tasks=tasks,
+        launches=1,
+    )
+    return Demand(work, instructions * machine.target.lanes, moved)
+
+
+def _sweep(launch: Launch, kernel: Sweep, machine: Machine) -> Demand:
+    sizes = [launch.batch, kernel.channels, *kernel.extent]
+    gathered = _gathered(kernel.body, kernel.vector_axis) * prod(sizes)
+    sizes[kernel.vector_axis] = ceil_divide(sizes[kernel.vector_axis], machine.target.lanes)
+    instructions = prod(sizes) * _instructions(kernel.body)
+    return sweep_demand(instructions, _bytes(launch.arguments), machine, gathered, launch.tasks)
+
+
+def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient, machine: Machine) -> Demand:
+    convolution, batch, lanes = kernel.convolution, launch.batch, machine.target.lanes
+    if isinstance(kernel, Correlate):
+        work, second = correlate_work(convolution, batch, kernel.schedule, machine), kernel.epilogue
+    else:
+        work, second = gradient_work(convolution, batch, kernel.schedule, machine), kernel.gradient_prologue
+    # The schedule was priced with bare bodies; these are the operands and instructions that were fused in.
+    sizes, moved = field_bytes(convolution, batch), _bytes(launch.arguments[1:])
+    bodies = list(zip((kernel.prologue, second), (size / FLOAT_BYTES for size in sizes), strict=True))
+    work = work._replace(
+        swept_bytes=max(0, moved - sum(sizes)),
+        pointwise_vectors=work.pointwise_vectors + sum(_instructions(b) * numbers / lanes for b, numbers in bodies) / 2,
+        converted_numbers=sum(_gathered(body, CHANNEL) * numbers for body, numbers in bodies),
+    )
+    weight = FLOAT_BYTES * prod(kernel.filters.taps) * convolution.input_channels * convolution.output_channels
+    return Demand(work, convolution_flops(convolution, batch, kernel.schedule), moved + weight)
+
+
+def _instructions(body: Body) -> float:
+    """For each vector, averaged over the channels. Steps that do not vary over voxels are hoisted, and free."""
+    total = 0
+    for segment in body:
+        varies: list[bool] = []
+        for step in segment.steps:
+            if isinstance(step, Apply):
+                varies.append(any(varies[operand] for operand in step.operands))
+            else:
+                access = getattr(step, "access", None)
+                varies.append(access is not None and (access.argument == ANCHOR or any(access.strides[DEPTH:])))
+        count = sum(varies) + len(segment.stores) + ACCUMULATION_INSTRUCTIONS * len(segment.accumulations)
+        total += count * (segment.stop - segment.start)
+    return total / body[-1].stop
+
+
+def _gathered(body: Body, vector_axis: int) -> float:
+    """Operands and results whose lanes are not neighbours, averaged over the channels."""
+    total = 0
+    for segment in body:
+        strides = [access.strides for access in segment.accesses if access.argument != ANCHOR]
+        apart = sum(s[vector_axis] > 1 and (s[BATCH] > 0 or any(s[DEPTH:])) for s in strides)
+        total += apart * (segment.stop - segment.start)
+    return total / body[-1].stop
+
+
+def peak_bytes(instructions: Sequence[Instruction]) -> int:
+    """The most that the tensors made by these instructions hold at once. What none of them reads is a result."""
+    owners: dict[Value, Value] = {}
+    last_read: dict[Value, int] = {}
+    for index, instruction in enumerate(instructions):
+        sources = [owners.get(value, value) for value in instruction.inputs]
+        if isinstance(instruction, Fallback) and instruction.operation.is_view:
+            owners.update(dict.fromkeys(instruction.outputs, sources[0]))
+            # Unless something reads the view, it is a result, and keeps its owner alive.
+            last_read.pop(sources[0], None)
+        else:
+            last_read.update(dict.fromkeys(sources, index))
+    live: set[Value] = set()
+    peak = 0
+    for index, instruction in enumerate(instructions):
+        live.update(value for value in instruction.outputs if value not in owners)
+        peak = max(peak, _bytes(live))
+        live = {value for value in live if last_read.get(value) != index}
+    return peak
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(value.elements * value.dtype.itemsize for value in values)

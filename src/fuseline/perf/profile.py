@@ -1,0 +1,113 @@
+"""What is known about a machine's speed: built in, or measured by `fuseline calibrate` and kept in a file."""
+
+import json
+import math
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fuseline.files import write_atomically
+from fuseline.perf.work import Work
+
+FORMAT = 1
+FAMILIES = ("convolution", "weight_gradient", "matrix_product", "norm", "pointwise")
+
+
+class Ceilings(NamedTuple):
+    """For one thread, while all are busy."""
+
+    flops_per_second: float
+    bytes_per_second: float
+
+
+class Scores(NamedTuple):
+    """Medians over the shapes of one family."""
+
+    bandwidth_utilization: float
+    compute_utilization: float
+    model_accuracy: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    unit_seconds: Work
+    ceilings: Ceilings
+    scores: tuple[Scores, ...]
+    """In the order of `FAMILIES`."""
+
+
+# Measured on two cores of a 2.0 GHz Skylake Xeon.
+_BUILT_IN_UNITS = Work(
+    multiply_adds=4.1e-10,
+    tile_vectors=9.2e-10,
+    loops=3.5e-09,
+    transform_vectors=8.9e-10,
+    pointwise_vectors=4.6e-10,
+    gathered_numbers=3e-09,
+    converted_numbers=2e-9,
+    level2_bytes=3e-12,
+    streamed_bytes=1.2e-11,
+    spilled_bytes=3.5e-11,
+    filter_bytes=5.1e-10,
+    memory_bytes=1.9e-10,
+    swept_bytes=1.2e-10,
+    library_flops=1.8e-11,
+    library_product_flops=1.3e-11,
+    library_bytes=2.9e-10,
+    fresh_bytes=3.6e-10,
+    tasks=2.3e-7,
+    launches=1e-4,
+    library_calls=1.2e-4,
+)
+_BUILT_IN_SCORES = (
+    Scores(0.05, 0.46, 0.90),
+    Scores(0.04, 0.33, 0.92),
+    Scores(0.08, 0.43, 0.92),
+    Scores(0.41, 0.06, 0.70),
+    Scores(0.68, 0.03, 0.91),
+)
+BUILT_IN = Profile(_BUILT_IN_UNITS, Ceilings(6.6e10, 9e9), _BUILT_IN_SCORES)
+
+
+def save_profile(profile: Profile, path: Path, identity: str) -> None:
+    content = {
+        "format": FORMAT,
+        "machine": identity,
+        "unit_seconds": profile.unit_seconds._asdict(),
+        "ceilings": profile.ceilings._asdict(),
+        "scores": {family: scores._asdict() for family, scores in zip(FAMILIES, profile.scores, strict=True)},
+    }
+    write_atomically(path, json.dumps(content, indent=2).encode())
+    load_profile.cache_clear()
+
+
+@lru_cache(maxsize=8)
+def load_profile(path: Path, identity: str) -> Profile:
+    """The built-in profile stands in for a missing file, and with a warning for one that cannot be used."""
+    try:
+        return _parse(json.loads(path.read_bytes()), identity)
+    except (FileNotFoundError, NotADirectoryError):
+        return BUILT_IN
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        problem = f"it has no entry {error}" if isinstance(error, KeyError) else error
+        warnings.warn(f"Fuseline ignores the profile {path}: {problem}. Run `fuseline calibrate` again.", stacklevel=2)
+        return BUILT_IN
+
+
+def _parse(content: Any, identity: str) -> Profile:
+    if content["format"] != FORMAT:
+        raise ValueError(f"its format is {content['format']!r}, and this version reads {FORMAT}")
+    if content["machine"] != identity:
+        raise ValueError(f"it was measured on {content['machine']!r}, and this is {identity!r}")
+    # A term that was added since the file was written keeps its built-in value.
+    units = BUILT_IN.unit_seconds._replace(**content["unit_seconds"])
+    scores = tuple(Scores(**content["scores"][family]) for family in FAMILIES)
+    profile = Profile(units, Ceilings(**content["ceilings"]), scores)
+    groups: list[Work | Ceilings | Scores] = [units, profile.ceilings, *scores]
+    for numbers in groups:
+        for name, number in numbers._asdict().items():
+            if not math.isfinite(number) or number < 0 or (number == 0 and not isinstance(numbers, Scores)):
+                raise ValueError(f"its {name} is {number}")
+    return profile

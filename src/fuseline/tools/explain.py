@@ -1,0 +1,131 @@
+"""Runs a model and says where its time goes."""
+
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fuseline.compiler.cpu.runner import Event, recording
+from fuseline.compiler.driver import Options, current_options
+from fuseline.compiler.frontend.in_place import compile
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Merge, Pack, Tiled, Unpack
+from fuseline.ir.printer import algorithm_name
+from fuseline.ir.program import Fallback, Instruction, Launch
+from fuseline.perf.cost import bound, seconds
+from fuseline.perf.demands import demand, peak_bytes
+from fuseline.perf.fitting import utilization
+from fuseline.perf.profile import BUILT_IN, Ceilings
+from fuseline.perf.schedule import rank_schedules
+from fuseline.tools.probes import measure_ceilings
+from fuseline.tools.report import FallbackReport, KernelReport, Report
+from fuseline.tools.running import fresh, plain_copy, results_of
+
+STEPS = 5
+
+
+def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+    """Times each kernel of the compiled model on these inputs, beside its prediction.
+
+    In training mode that is a forward and a backward pass, and otherwise inference. It runs a copy, so the weights,
+    buffers, gradients and random state stay as they are, and the model need not be compiled.
+    """
+    twin, options = compile(plain_copy(model, "explain")), current_options()
+    machine = options.machine
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(model.training):
+        _, *steps = (_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
+    # A model may take another path on each call; those that took the last one's are comparable.
+    instructions = [event.instruction for event in steps[-1][1]]
+    steps = [(total, events) for total, events in steps if [event.instruction for event in events] == instructions]
+    times = [statistics.median(events[index].seconds for _, events in steps) for index in range(len(instructions))]
+    ceilings = measure_ceilings(machine) if machine.profile is BUILT_IN else machine.profile.ceilings
+    kernels, fallbacks = [], []
+    for instruction, measured in _with_weights_packed(instructions, times):
+        if isinstance(instruction, Launch):
+            kernels.append(_kernel_report(instruction, measured, options, ceilings))
+        else:
+            operation = instruction.operation
+            fallbacks.append(FallbackReport(operation.name, operation.reason, measured, _layers(instruction)))
+    return Report(
+        model=type(model).__name__,
+        training=model.training,
+        threads=machine.threads,
+        calibrated=machine.profile is not BUILT_IN,
+        peak_flops_per_second=ceilings.flops_per_second * machine.threads,
+        peak_bytes_per_second=ceilings.bytes_per_second * machine.threads,
+        kernels=kernels,
+        fallbacks=fallbacks,
+        uncaptured_seconds=statistics.median(total - sum(e.seconds for e in events) for total, events in steps),
+        peak_bytes=peak_bytes(instructions),
+    )
+
+
+def _step(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[float, list[Event]]:
+    model.zero_grad()
+    with recording() as events:
+        start = time.perf_counter()
+        output = model(*inputs, **keywords)
+        total = time.perf_counter() - start
+        if results := [result for result in results_of(output) if result.requires_grad]:
+            gradients = [torch.randn_like(result) for result in results]
+            start = time.perf_counter()
+            torch.autograd.backward(results, gradients)
+            total += time.perf_counter() - start
+    return total, events
+
+
+def _with_weights_packed(instructions: list[Instruction], times: list[float]) -> Iterator[tuple[Instruction, float]]:
+    """Packing comes just before its convolution and unpacking just after; both are counted as part of it."""
+    kinds = [type(i.kernel) if isinstance(i, Launch) else Fallback for i in instructions]
+    for index, (instruction, kind) in enumerate(zip(instructions, kinds, strict=True)):
+        if kind not in (Pack, Unpack):
+            yield instruction, sum(times[index - (kind is Correlate) : index + 1 + (kind is CorrelateGradient)])
+
+
+def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: Ceilings) -> KernelReport:
+    kernel, machine, asked = launch.kernel, options.machine, demand(launch, options.machine)
+    assert asked is not None
+    predicted, runner_up, runner_up_seconds = seconds(asked.work, machine), None, None
+    if isinstance(kernel, Tiled):
+        gradient = isinstance(kernel, CorrelateGradient)
+        kind = "weight gradient" if gradient else "input gradient" if launch.backward else "convolution"
+        algorithm = algorithm_name(kernel.schedule.tile)
+        best, *others = rank_schedules(kernel.convolution, launch.batch, gradient, machine, options.winograd)
+        if others:
+            # What is fused in costs about the same under either.
+            runner_up, runner_up_seconds = (
+                algorithm_name(others[0].schedule.tile),
+                predicted + others[0].seconds - best.seconds,
+            )
+    else:
+        kind = algorithm = "merge" if isinstance(kernel, Merge) else "sweep"
+    layers = _layers(launch)
+    bandwidth, compute = utilization([asked], measured, ceilings, machine.threads)
+    return KernelReport(
+        name=f"{layers[0]} {kind}" if layers else kind,
+        backward=launch.backward,
+        layers=layers,
+        fused=list(dict.fromkeys(_plain_name(origin.operator) for origin in launch.origins)),
+        algorithm=algorithm,
+        runner_up=runner_up,
+        runner_up_seconds=runner_up_seconds,
+        predicted_seconds=predicted,
+        measured_seconds=measured,
+        bandwidth_utilization=bandwidth,
+        compute_utilization=compute,
+        bound=bound(asked.work, machine),
+        flops=asked.flops,
+        moved_bytes=asked.moved_bytes,
+    )
+
+
+def _layers(instruction: Instruction) -> list[str]:
+    return list(dict.fromkeys(origin.layer for origin in instruction.origins if origin.layer))
+
+
+def _plain_name(operator: str) -> str:
+    """aten._native_batch_norm_legit_functional -> batch_norm"""
+    return re.sub(r"^aten\._?(native_)?|_legit.*", "", operator).replace("threshold", "relu")

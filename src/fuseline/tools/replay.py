@@ -1,0 +1,169 @@
+"""Works out in PyTorch what each kernel should have written, from its description and its actual operands."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.grad import conv3d_weight
+
+from fuseline.ir.graph import Constant, Function, Shape, Statistic, Value
+from fuseline.ir.kernels import (
+    ANCHOR,
+    Access,
+    Apply,
+    Body,
+    Correlate,
+    CorrelateGradient,
+    Merge,
+    Pack,
+    Sweep,
+    Unpack,
+)
+from fuseline.ir.program import Launch
+from fuseline.ir.tiling import Convolution
+
+# Pointwise steps round as the kernels' do, so that a recomputed ReLU falls on the same side.
+_FUNCTIONS: dict[Function, Any] = {
+    Function.NEGATE: torch.neg,
+    Function.RSQRT: lambda x: 1 / x.sqrt(),
+    Function.ADD: torch.add,
+    Function.SUBTRACT: torch.sub,
+    Function.MULTIPLY: torch.mul,
+    Function.DIVIDE: torch.div,
+    Function.LESS: torch.lt,
+    Function.LESS_EQUAL: torch.le,
+    Function.MULTIPLY_ADD: lambda a, b, c: (a.double() * b + c).float(),
+    Function.SELECT: torch.where,
+}
+
+Pair = tuple[Tensor, Tensor]
+"""What a kernel wrote, and what it should have."""
+
+
+class Replay:
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
+        self._pending: Tensor
+        """The weight that was just packed, or the gradient that is about to be unpacked."""
+
+    def pairs(self, launch: Launch, tensors: Mapping[Value, Tensor]) -> Iterator[Pair]:
+        """Call it after each launch in turn."""
+        kernel, memory = launch.kernel, [_flat(tensors[value]) for value in launch.arguments]
+        match kernel:
+            case Sweep():
+                yield from self._results(kernel.body, memory, launch.batch, kernel.extent, None)
+            case Merge():
+                yield from _merged(kernel, memory, launch.batch)
+            case Pack():
+                self._pending = _weight(kernel, memory)
+            case Unpack():
+                yield _weight(kernel, memory), self._pending
+            case Correlate():
+                x = self._operand(kernel.prologue, memory, launch.batch, [a.inputs for a in kernel.convolution.axes])
+                result = _correlate(x, self._pending.double(), kernel.convolution).float()
+                yield from self._results(kernel.epilogue, memory, launch.batch, result.shape[2:], result)
+            case CorrelateGradient():
+                axes, filters = kernel.convolution.axes, kernel.filters
+                x = self._operand(kernel.prologue, memory, launch.batch, [axis.inputs for axis in axes])
+                gradient = self._operand(kernel.gradient_prologue, memory, launch.batch, [a.outputs for a in axes])
+                shape = (filters.output_channels, filters.input_channels, *filters.taps)
+                strides = [axis.stride for axis in axes]
+                self._pending = conv3d_weight(_padded(x, kernel.convolution), shape, gradient, strides)
+
+    def _operand(self, body: Body, memory: list[Tensor], batch: int, extent: list[int]) -> Tensor:
+        segments = zip(body, self._evaluate(body, memory, batch, tuple(extent), None), strict=True)
+        return torch.cat([values[segment.stores[0].step] for segment, values in segments], dim=1).double()
+
+    def _results(
+        self, body: Body, memory: list[Tensor], batch: int, extent: Shape, anchor: Tensor | None
+    ) -> Iterator[Pair]:
+        for segment, values in zip(body, self._evaluate(body, memory, batch, extent, anchor), strict=True):
+            for store in segment.stores:
+                wanted = values[store.step]
+                # Masks of an anchor differ wherever it is zero to within rounding.
+                if not (store.access.packed and anchor is not None):
+                    yield self._read(store.access, memory, wanted.shape), wanted
+            for accumulation in segment.accumulations:
+                x, numbers = values[accumulation.step].double(), accumulation.statistic.partials
+                parts = memory[accumulation.argument].view(-1, numbers, body[-1].stop)[
+                    ..., segment.start : segment.stop
+                ]
+                # Beside the terms' own size, since a sum may cancel to nothing.
+                size = x.square().sum([0, 2, 3, 4])
+                if accumulation.statistic is Statistic.TOTAL:
+                    yield torch.cat([parts.sum(0)[0], size.sqrt()]), torch.cat([x.sum([0, 2, 3, 4]), size.sqrt()])
+                else:
+                    count, mean, squares = parts.unbind(1)
+                    yield (squares + count * mean * mean).sum(0), size
+
+    def _evaluate(
+        self, body: Body, memory: list[Tensor], batch: int, extent: Shape, anchor: Tensor | None
+    ) -> Iterator[list[Tensor]]:
+        for segment in body:
+            shape, values = (batch, segment.stop - segment.start, *extent), list[Tensor]()
+            for step in segment.steps:
+                if isinstance(step, Apply):
+                    values.append(_FUNCTIONS[step.function](*(values[operand] for operand in step.operands)))
+                elif isinstance(step, Constant):
+                    values.append(torch.tensor(step.value, dtype=torch.float32).expand(shape))
+                elif anchor is not None and step.access.argument == ANCHOR:
+                    values.append(anchor[:, segment.start : segment.stop])
+                else:
+                    values.append(self._read(step.access, memory, shape))
+            yield values
+
+    def _read(self, access: Access, memory: list[Tensor], shape: Shape) -> Tensor:
+        flat = memory[access.argument]
+        if access.packed:
+            flat = (flat[:, None] >> torch.arange(self._lanes, dtype=flat.dtype) & 1).bool().flatten()
+        return flat[access.offset :].as_strided(shape, access.strides)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((reach + 1,), (1,))
+
+
+def _weight(kernel: Pack | Unpack, memory: list[Tensor]) -> Tensor:
+    filters, access = kernel.filters, kernel.weight
+    shape, flipped = (
+        (filters.output_channels, filters.input_channels, *filters.taps),
+        [i for i, s in enumerate(access.strides) if s < 0],
+    )
+    return memory[access.argument].as_strided(shape, tuple(map(abs, access.strides))).flip(flipped)
+
+
+def _padded(x: Tensor, convolution: Convolution) -> Tensor:
+    """Spread and padded, so that a plain convolution of it has exactly the wanted outputs."""
+    axes = convolution.axes
+    spread = x.new_zeros(*x.shape[:2], *((axis.inputs - 1) * axis.spread + 1 for axis in axes))
+    spread[..., :: axes[0].spread, :: axes[1].spread, :: axes[2].spread] = x
+    amounts = []
+    for axis, size in zip(axes[::-1], spread.shape[:1:-1], strict=True):
+        amounts += [axis.padding, (axis.outputs - 1) * axis.stride + axis.taps - axis.padding - size]
+    return functional.pad(spread, amounts)
+
+
+def _correlate(x: Tensor, weight: Tensor, convolution: Convolution) -> Tensor:
+    return functional.conv3d(_padded(x, convolution), weight, stride=[axis.stride for axis in convolution.axes])
+
+
+def _merged(kernel: Merge, memory: list[Tensor], batch: int) -> Iterator[Pair]:
+    rows = 1 if kernel.over_batch else batch
+    parts = memory[0].view(rows, -1, kernel.statistic.partials, kernel.channels // kernel.group, kernel.group).unbind(2)
+    count = prod((batch // rows, kernel.voxels, kernel.group))
+
+    def total(terms: Tensor) -> Tensor:
+        return terms.sum([1, 3], keepdim=True)
+
+    if kernel.statistic is Statistic.TOTAL:
+        results = [total(parts[0]), total(parts[0]) / count]
+    else:
+        mean = total(parts[0] * parts[1]) / count
+        squares = total(parts[2] + parts[0] * (parts[1] - mean).square())
+        results = [mean, squares / count, squares / (count - 1)]
+    for flat, strides, result in zip(memory[1:], kernel.result_strides, results, strict=True):
+        yield flat.as_strided((rows, kernel.channels), strides), result.expand(-1, -1, -1, kernel.group).flatten(1)

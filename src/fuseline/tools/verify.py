@@ -1,0 +1,172 @@
+"""Checks a compiled model against float64, beside eager PyTorch's own error."""
+
+import io
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console, Group
+from rich.table import Column, Table
+from rich.text import Text
+from torch import Tensor, nn
+
+from fuseline import torch_internals
+from fuseline.compiler.cpu.runner import Event, observing
+from fuseline.compiler.driver import current_options
+from fuseline.compiler.frontend.in_place import compile, uncompile
+from fuseline.ir.graph import Value
+from fuseline.ir.printer import describe
+from fuseline.ir.program import Launch
+from fuseline.tools.reference import FollowKinks, InFloat64, RecordKinks
+from fuseline.tools.replay import Replay
+from fuseline.tools.running import fresh, plain_copy, results_of
+
+# A tensor passes within this error, or within this many times eager's own.
+TOLERANCE, EAGER_FACTOR = 1e-4, 10
+# Beyond this error of eager's own outputs, float64 has computed something else and is no reference.
+UNRELATED = 0.1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Errors are the norm of the difference from float64, over the norm of the float64 tensor."""
+
+    name: str
+    error: float
+    eager_error: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= max(TOLERANCE, EAGER_FACTOR * self.eager_error)
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """The result of `fuseline.verify`. It is true if everything passed, and prints as a table."""
+
+    comparisons: list[Comparison]
+    first_difference: str | None
+    """After a failure: the first kernel whose results are not what its own operands should give, if any is."""
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        table = Table(
+            "Against float64", *(Column(n, justify="right") for n in ("Fuseline", "Eager")), "", box=box.SIMPLE_HEAD
+        )
+        for c in self.comparisons:
+            table.add_row(Text(c.name), f"{c.error:.1e}", f"{c.eager_error:.1e}", "" if c.passed else "FAILED")
+        cause = self.first_difference or "none; each kernel agrees with its operands, so look between them"
+        text = io.StringIO()
+        verdict = Text("Passed." if self.passed else f"Failed. First kernel that differs: {cause}")
+        Console(file=text, width=140, force_jupyter=False, color_system=None).print(Group(table, verdict))
+        return text.getvalue()
+
+
+def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
+    """Compares the compiled model's outputs and buffers with float64, and in training mode its gradients.
+
+    It runs copies, so the model and the random state stay as they are. Convolution in float64 is slow and takes
+    much memory, so prefer a small input.
+    """
+
+    def run(prepare: Callable[[nn.Module], nn.Module], context: AbstractContextManager[Any]) -> dict[str, Tensor]:
+        twin, wide = prepare(plain_copy(model, "verify")), prepare is nn.Module.double
+        arguments, named = fresh((inputs, keywords), torch.float64 if wide else None)
+        with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(model.training):
+            return _step(twin, arguments, named, context, wide)
+
+    eager = run(uncompile, nullcontext())
+    if "output 0" not in eager:
+        raise ValueError(
+            f"verify: this {type(model).__name__} returns no floating-point tensor; verify a part that does"
+        )
+    exact = run(nn.Module.double, nullcontext())
+    errors = []
+    for prepare, results in ((compile, run(compile, nullcontext())), (uncompile, eager)):
+        wanted = exact
+        if any(name.startswith("gradient") for name in exact):
+            with torch_internals.plain_operators() if prepare is uncompile else nullcontext():
+                run(prepare, kinks := RecordKinks())
+            aligned = run(nn.Module.double, FollowKinks(kinks.inputs))
+            wanted = exact | {name: tensor for name, tensor in aligned.items() if name.startswith("gradient")}
+        errors.append(_errors(results, wanted))
+    comparisons = [Comparison(name, errors[0][name], errors[1][name]) for name in exact]
+    for c in comparisons:
+        if c.name.startswith("output") and c.eager_error > UNRELATED:
+            raise ValueError(
+                f"verify: even in eager PyTorch, {c.name} is {c.eager_error:.1e} from float64, so there is nothing "
+                "to judge by; switch off what is random or unstable in the model, for instance with eval()"
+            )
+    if all(comparison.passed for comparison in comparisons):
+        return Verification(comparisons, None)
+
+    replay, suspects = Replay(current_options().machine.target.lanes), list[str]()
+
+    def check(event: Event, tensors: Mapping[Value, Tensor]) -> None:
+        if isinstance(launch := event.instruction, Launch) and not suspects:
+            error = max((relative_error(*pair) for pair in replay.pairs(launch, tensors)), default=0.0)
+            if error > TOLERANCE:
+                layers = ", ".join(dict.fromkeys(origin.layer for origin in launch.origins if origin.layer))
+                suspects.append(f"{describe(launch)}, of layers [{layers}], is off by {error:.1e}")
+
+    with observing(check):
+        run(compile, nullcontext())
+    return Verification(comparisons, suspects[0] if suspects else None)
+
+
+def _errors(results: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:
+    sizes = {name: float(t.nan_to_num(0, 0, 0).norm()) for name, t in wanted.items() if name.startswith("gradient")}
+    largest = max(sizes.values(), default=0.0)
+    errors = {}
+    for name, reference in wanted.items():
+        result = results.get(name, torch.zeros_like(reference))
+        # A true gradient of zero, as of a bias before a norm, is only rounding error in float64 too.
+        vanishes = name in sizes and sizes[name] < 1e-11 * largest
+        errors[name] = float(result.norm()) / largest if vanishes else relative_error(result, reference)
+    return errors
+
+
+def relative_error(result: Tensor, reference: Tensor) -> float:
+    """NaNs and infinities count as right where the reference has the same, and as infinitely wrong elsewhere."""
+    if result.shape != reference.shape:
+        return math.inf
+    result, reference = result.detach().double(), reference.detach().double()
+    same = (result == reference) | (result.isnan() & reference.isnan())
+    difference = float(torch.where(same, 0, result - reference).norm())
+    size = float(reference.nan_to_num(0, 0, 0).norm())
+    return 0.0 if difference == 0 else difference / size if size and math.isfinite(difference) else math.inf
+
+
+def _step(
+    model: nn.Module,
+    inputs: tuple[Any, ...],
+    keywords: dict[str, Any],
+    context: AbstractContextManager[Any],
+    wide: bool,
+) -> dict[str, Tensor]:
+    with context, InFloat64() if wide else nullcontext():
+        outputs = results_of(model(*inputs, **keywords))
+    results = {f"output {index}": output for index, output in enumerate(outputs)}
+    if not isinstance(context, RecordKinks) and (roots := [output for output in outputs if output.requires_grad]):
+        generator = torch.Generator().manual_seed(0)
+        model.zero_grad()
+        torch.autograd.backward(
+            roots, [torch.randn(r.shape, generator=generator, dtype=torch.float32).to(r) for r in roots]
+        )
+        leaves = [*model.named_parameters(), *((f"input {i}", x) for i, x in enumerate(results_of((inputs, keywords))))]
+        results |= {
+            f"gradient of {name}": leaf.grad.to_dense()
+            for name, leaf in leaves
+            if leaf.is_leaf and leaf.grad is not None
+        }
+    return results | {f"buffer {name}": buffer for name, buffer in model.named_buffers()}

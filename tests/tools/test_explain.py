@@ -1,0 +1,119 @@
+import copy
+import json
+import time
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from support import Function
+from torch import nn
+
+import fuseline
+from fuseline.compiler.cpu import launch
+from fuseline.tools.workloads import UNet3d
+
+ODD_NAME = "<script>alert(1)<\\script> [bold]"
+
+
+def network():
+    body = nn.Sequential(nn.Conv3d(2, 16, 3), nn.BatchNorm3d(16), nn.ReLU(), nn.Conv3d(16, 16, 3), nn.Dropout())
+    return Function(lambda self, x: self.pool(self.body(x)), body=body, pool=nn.MaxPool3d(2))
+
+
+def test_it_names_kernels_and_fallbacks_and_leaves_the_model_alone():
+    model, x = network(), torch.randn(2, 2, 20, 20, 20, requires_grad=True)
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    report = fuseline.explain(model, x)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(leaf.grad is None for leaf in (x, *model.parameters())) and "forward" not in vars(model)
+
+    kernels = {kernel.name: kernel for kernel in report.kernels}
+    assert {
+        f"body.{layer} {kind}" for layer in (0, 3) for kind in ("convolution", "input gradient", "weight gradient")
+    } <= set(kernels)
+    assert kernels["body.0 convolution"].layers == ["body.0", "body.1"]
+    second = kernels["body.3 convolution"]
+    assert second.algorithm.startswith("Winograd") and second.runner_up != second.algorithm
+    assert second.runner_up_seconds >= second.predicted_seconds
+    assert second.flops < 2 * 2 * 16**3 * 16 * 16 * 27 / 2
+    assert second.compute_utilization == pytest.approx(
+        second.flops / second.measured_seconds / report.peak_flops_per_second
+    )
+    pooling = next(fallback for fallback in report.fallbacks if fallback.op == "aten.max_pool3d_with_indices")
+    assert (pooling.layers, pooling.reason) == (["pool"], "there is no kernel for this operator")
+    assert json.loads(json.dumps(report.to_dict()))["kernels"][0]["name"] == report.kernels[0].name
+    assert "aten.max_pool3d_with_indices" in str(report) and "<table>" in report._repr_html_()
+    assert not any(kernel.backward for kernel in fuseline.explain(model.eval(), x).kernels)
+
+
+def test_code_that_is_never_captured_is_counted():
+    wait = torch.compiler.disable(lambda: time.sleep(0.05))
+    model = Function(lambda self, x: wait() or self.layer(x), layer=nn.Conv1d(2, 2, 1))
+    assert fuseline.explain(model, torch.randn(1, 2, 9)).uncaptured_seconds >= 0.05
+
+
+def test_a_model_with_no_kernels_still_gets_a_report(tmp_path):
+    report = fuseline.explain(nn.Tanh(), torch.randn(3))
+    report.to_html(tmp_path / "report.html")
+    assert report.kernels == [] and "aten.tanh" in (tmp_path / "report.html").read_text()
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_and_layer_names_stay_text(tmp_path):
+    model = nn.Sequential()
+    model.add_module(ODD_NAME, nn.Conv2d(8, 8, 3))
+    report = fuseline.explain(model, torch.randn(1, 8, 30, 30))
+    report.to_html(tmp_path / "report.html")
+    page = Page((tmp_path / "report.html").read_text())
+    assert {"svg", "circle", "polyline"} <= page.tags and "script" not in page.tags
+    assert not page.attributes & {"src", "href"}
+    assert f"{ODD_NAME} convolution" in page.text and f"{ODD_NAME} convolution" in str(report)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_prediction_agrees_with_the_plan_that_runs_and_compiles_nothing(training, monkeypatch):
+    model, shape = UNet3d((16, 32)).train(training), (1, 1, 24, 24, 24)
+    report = fuseline.explain(model, torch.randn(shape))
+    monkeypatch.setattr(launch, "generate", None)
+    prediction = fuseline.predict(model, shape)
+    assert prediction.step_seconds == pytest.approx(
+        sum(kernel.predicted_seconds for kernel in report.kernels), rel=0.02
+    )
+    assert prediction.peak_bytes == pytest.approx(report.peak_bytes, rel=0.02)
+
+
+def test_a_prediction_for_a_volume_that_no_memory_holds():
+    model = nn.Sequential(nn.Conv3d(1, 32, 3, padding=1), nn.BatchNorm3d(32), nn.ReLU()).eval()
+    few, many = (fuseline.predict(model, (8, 1, 1024, 1024, 1024), threads=threads) for threads in (2, 16))
+    assert few.peak_bytes == pytest.approx(8 * 32 * 1024**3 * 4, rel=1e-3)
+    assert few.step_seconds / many.step_seconds == pytest.approx(8, rel=0.1)
+
+
+def test_a_model_that_cannot_be_predicted_says_why():
+    with pytest.raises(ValueError, match=r"cannot be traced whole on an input of shape \(1, 3, 9, 9, 9\)"):
+        fuseline.predict(network(), (1, 3, 9, 9, 9))
+    with pytest.raises(TypeError, match=r"predict: expected a torch\.nn\.Module, got str"):
+        fuseline.predict("resnet", (1,))
+
+
+def test_predictions_see_through_views_and_price_attention():
+    shape, layer = (2, 4, 256, 256), nn.Conv2d(4, 4, 1)
+    viewed = Function(lambda self, x: self.layer(x).flatten(1).softmax(1), layer=layer).eval()
+    assert fuseline.predict(viewed, shape).peak_bytes == pytest.approx(2 * 4 * 2 * 4 * 256 * 256, rel=0.01)
+    attention = Function(lambda _, x: nn.functional.scaled_dot_product_attention(x, x, x))
+    product = fuseline.perf.model_of("matrix_product").execution_time_fn((4096, 4096), (4096, 64))
+    assert fuseline.predict(attention, (1, 1, 4096, 64)).step_seconds > product
