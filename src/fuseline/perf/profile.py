@@ -38,7 +38,8 @@ class Profile:
     """In the order of `FAMILIES`."""
 
 
-# Measured on two cores of a 2.0 GHz Skylake Xeon.
+# Fitted on two cores of a 2.0 GHz Skylake Xeon. Conversions and launches are set to half their fitted values,
+# which calibration takes on cold caches.
 _BUILT_IN_UNITS = Work(
     multiply_adds=4.1e-10,
     tile_vectors=9.2e-10,
