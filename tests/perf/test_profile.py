@@ -8,7 +8,7 @@ import torch
 from support import Ran, assert_close
 
 import fuseline
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate
 from fuseline.perf.cost import seconds
 from fuseline.perf.fitting import Timing, fit_profile
@@ -64,7 +64,11 @@ def test_a_damaged_or_foreign_profile_is_ignored_with_a_warning(path, damage, me
 
 @pytest.mark.parametrize(
     ("units", "algorithm"),
-    [({}, "Winograd"), ({"transform_vectors": 1e-6}, "direct"), ({"filter_bytes": 1e-3}, "PyTorch")],
+    [
+        ({}, "Winograd"),
+        ({"transform_vectors": 1e-6, "library_flops": 1e-9}, "direct"),
+        ({"filter_bytes": 1e-3}, "PyTorch"),
+    ],
 )
 def test_the_profile_decides_the_algorithm(path, monkeypatch, units, algorithm):
     monkeypatch.delenv("FUSELINE_FORCE")
