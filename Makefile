@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test bench
+.PHONY: demo test bench gpu
 
 demo: .venv/installed
 	$(BIN)/fuseline demo
@@ -12,11 +12,15 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
 
 bench: .venv/installed-peers
 	$(BIN)/fuseline bench
 	$(BIN)/python benchmarks/fused_batch_norm.py
+
+# Installs nothing: it takes the machine's own PyTorch, Triton, pytest, pytest-xdist and Hypothesis.
+gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fuseline needs Python 3.11 or newer; name one as in: make demo PYTHON=python3.12")'

@@ -23,34 +23,51 @@ def copy(source, destination):
         destination.copy_(source)
 
 
-def compare(shape, layout):
-    x, addend, gradient = (torch.randn(shape).contiguous(memory_format=layout) for _ in range(3))
+def repeated(run, times):
+    for _ in range(times):
+        run()
+
+
+def compare(shape, layout, device="cpu", dtype=torch.float32):
+    x, addend, gradient = (
+        torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=LAYOUTS[layout]) for _ in range(3)
+    )
     tensors = x.requires_grad_(), addend.requires_grad_(), gradient
-    fused, plain = FusedBatchNorm3d(shape[1]), torch.nn.BatchNorm3d(shape[1])
+    fused, plain = FusedBatchNorm3d(shape[1], device=device), torch.nn.BatchNorm3d(shape[1], device=device)
 
     def eager(x, addend):
         return torch.relu(plain(x) + addend)
 
+    torch.compiler.reset()
     contenders = {
         "fuseline": partial(step, fused, fused, *tensors),
         "eager": partial(step, eager, plain, *tensors),
         "inductor": partial(step, torch.compile(eager, dynamic=False), plain, *tensors),
     }
-    expected = contenders["eager"]()
+    # A ReLU that flips on rounding moves a gradient by about the root of the rounding error.
+    tolerance, expected = max(1e-2, torch.finfo(dtype).eps ** 0.5), contenders["eager"]()
     for name, run in contenders.items():
         for result, wanted in zip(run(), expected, strict=True):
-            assert (result - wanted).norm() < 1e-2 * wanted.norm(), f"{name} differs from eager"
-    return race(contenders | {"ten passes": partial(copy, gradient, torch.empty_like(gradient))}, range(ROUNDS))
+            assert (result - wanted).float().norm() < tolerance * wanted.float().norm(), f"{name} differs from eager"
+    contenders["ten passes"] = partial(copy, gradient, torch.empty_like(gradient))
+    # A GPU works through one step while Python queues the next, as it does in a training loop.
+    steps = 1 if device == "cpu" else 10
+    turns = race({name: partial(repeated, run, steps) for name, run in contenders.items()}, range(ROUNDS))
+    seconds = {name: time / steps for name, time in turns.items()}
+    times = ", ".join(f"{contender} {time * 1e3:.2f} ms" for contender, time in seconds.items())
+    print(
+        f"{'×'.join(map(str, shape))}, {layout}, {str(dtype).removeprefix('torch.')}: {times}; "
+        f"{min(seconds['eager'], seconds['inductor']) / seconds['fuseline']:.2f}× the faster peer, "
+        f"{seconds['ten passes'] / seconds['fuseline']:.0%} of a copy's bandwidth",
+        flush=True,
+    )
 
 
 def main():
     favour_peers()
     for shape in SHAPES:
-        for name, layout in LAYOUTS.items():
-            seconds = compare(shape, layout)
-            speedup = min(seconds["eager"], seconds["inductor"]) / seconds["fuseline"]
-            times = ", ".join(f"{contender} {time * 1e3:.1f} ms" for contender, time in seconds.items())
-            print(f"{'×'.join(map(str, shape))}, {name}: {times}; {speedup:.2f}× the faster peer")
+        for layout in LAYOUTS:
+            compare(shape, layout)
 
 
 if __name__ == "__main__":

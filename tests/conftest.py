@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import math
 import os
 
@@ -19,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("fuseline")
+
+HAS_GPU, HAS_TRITON = torch.cuda.is_available(), importlib.util.find_spec("triton") is not None
+if not HAS_GPU:
+    # Triton reads this when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 GUARD_BYTES = 256
 # Any four or eight of these bytes are a NaN, which shows wherever a kernel reads what nobody wrote.
@@ -46,18 +53,46 @@ def _fresh_state():
 
 
 @pytest.fixture
+def triton(monkeypatch):
+    """Sends what the test computes to the Triton kernels: on the GPU if there is one, and else to the interpreter."""
+    if not HAS_TRITON:
+        pytest.skip("Triton has no release for this system")
+    monkeypatch.setenv("FUSELINE_CUDA", "1")
+    if HAS_GPU:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.set_default_device("cuda")
+    else:
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        monkeypatch.setenv("FUSELINE_TARGET", "sm_90")
+        # It spends two fifths of its time on overflow checks whose results it then ignores.
+        monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    yield
+    torch.set_default_device(None)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def back_end(request):
+    if request.param == "triton":
+        request.getfixturevalue("triton")
+    return request.param
+
+
+@pytest.fixture
 def guarded_buffers(monkeypatch):
     """Poisons every buffer that a kernel is given, scratch included, and checks the bytes around it afterwards."""
     blocks = []
 
-    def empty(shape, strides, dtype):
+    def empty(shape, strides, dtype, device="cpu"):
         size = math.prod(shape) * dtype.itemsize
-        block = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8)
+        block = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=device)
         blocks.append(block)
-        storage = torch.from_numpy(block.numpy()[GUARD_BYTES : GUARD_BYTES + size]).untyped_storage()
-        return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)
+        storage = torch.from_dlpack(block[GUARD_BYTES : GUARD_BYTES + size]).untyped_storage()
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
     monkeypatch.setattr(pool, "empty", empty)
+    if HAS_TRITON:
+        monkeypatch.setattr("fuseline.compiler.cuda.launch.empty", lambda v, on: empty(v.shape, v.strides, v.dtype, on))
     yield
     assert blocks, "no kernel ran"
     for block in blocks:

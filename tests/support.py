@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import fuseline
-from fuseline.compiler.cpu.runner import recording
 from fuseline.compiler.frontend.backend import backend
+from fuseline.compiler.runner import recording
 from fuseline.ir.program import Fallback, Launch
 
 TOLERANCE = 2e-5
@@ -28,7 +28,8 @@ targets = strategies.sampled_from(["avx512", "avx2", "neon"])
 
 
 def on_target(name):
-    return mock.patch.dict(os.environ, FUSELINE_TARGET=name)
+    """Plans for this CPU family, unless the test is of the Triton kernels."""
+    return mock.patch.dict(os.environ, FUSELINE_TARGET=os.environ.get("FUSELINE_TARGET", name))
 
 
 def relative_error(result, reference):
@@ -114,16 +115,16 @@ class WithSigns(TorchFunctionMode):
     It also checks that the signs differ from the true ones only where the value is zero to within rounding.
     """
 
-    def __init__(self, signs):
+    def __init__(self, signs, tolerance=TOLERANCE):
         super().__init__()
-        self.signs = list(signs)
+        self.signs, self.tolerance = list(signs), tolerance
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         keywords = keywords or {}
         if function not in ACTIVATIONS:
             return function(*arguments, **keywords)
         x, positive = arguments[0], self.signs.pop(0)
-        assert (x[positive != (x > 0)].abs() <= 5 * TOLERANCE * x.square().mean().sqrt()).all()
+        assert (x[positive != (x > 0)].abs() <= 5 * self.tolerance * x.square().mean().sqrt()).all()
         return torch.where(positive, x, x * keywords.get("negative_slope", 0))
 
 
@@ -136,7 +137,9 @@ def assert_matches_float64(model, *inputs, fallbacks=(), check_strides=True):
     signs = our_signs(model, inputs) if seen.count else []
     ours = [x.detach().requires_grad_() for x in inputs]
     exact = [x.detach().double().contiguous().requires_grad_() for x in inputs]
-    with WithSigns(signs):
+    # Two roundings to a narrow dtype, each of which Triton's interpreter does by truncating.
+    tolerance = max(TOLERANCE, 2 * torch.finfo(inputs[0].dtype).eps)
+    with WithSigns(signs, tolerance):
         expected = tree_leaves(reference(*exact))
     with recording() as events:
         outputs = tree_leaves(fuseline.compile(model)(*ours))
@@ -148,10 +151,11 @@ def assert_matches_float64(model, *inputs, fallbacks=(), check_strides=True):
     assert ran.kernels()
     assert sorted(ran.fallbacks) == sorted(fallbacks), ran.fallbacks
     for index, (output, wanted, plain) in enumerate(zip(outputs, expected, eager_outputs, strict=True)):
-        assert_close(output, wanted, f"output {index}")
+        assert_close(output, wanted, f"output {index}", tolerance)
+        assert output.dtype == plain.dtype
         assert not check_strides or same_layout(output, plain), (output.shape, output.stride(), plain.stride())
     for (name, buffer), wanted in zip(model.named_buffers(), reference.buffers(), strict=True):
-        assert_close(buffer, wanted.double(), name)
+        assert_close(buffer, wanted.double(), name, tolerance)
     leaves = dict(model.named_parameters()) | {f"input {index}": x for index, x in enumerate(ours)}
     for (name, leaf), wanted in zip(leaves.items(), [*reference.parameters(), *exact], strict=True):
         assert (leaf.grad is None) == (wanted.grad is None), name
@@ -161,7 +165,7 @@ def assert_matches_float64(model, *inputs, fallbacks=(), check_strides=True):
             # As for a bias before a norm: the true gradient is zero, and float64's is its rounding error.
             assert leaf.grad.abs().max() < 1e-9, name
         else:
-            assert_close(leaf.grad, wanted.grad, f"the gradient of {name}")
+            assert_close(leaf.grad, wanted.grad, f"the gradient of {name}", tolerance)
         assert name.startswith("input") or same_layout(leaf.grad, leaf)
     return ran
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
 
 @dataclass(frozen=True)
 class Settings:
     cache: str | None
+    cuda: bool
+    """Use our kernels for CUDA tensors."""
     debug: bool
     """Print each graph and its plan."""
     direct: bool
@@ -18,7 +18,7 @@ class Settings:
     force: bool
     """Use our convolution even where PyTorch's is predicted to be faster."""
     target: str | None
-    """Plan for this CPU family's lanes and registers in place of the host's."""
+    """Plan for this CPU family in place of the host's, or run a GPU's kernels on CPU tensors."""
 
     @property
     def cache_directory(self) -> Path:
@@ -32,7 +32,12 @@ class Settings:
 # Looked up on every call of a fused layer, where building paths would show.
 @cache
 def _directory(chosen: str | None) -> Path:
-    return Path(chosen) if chosen else platformdirs.user_cache_path("fuseline")
+    if chosen:
+        return Path(chosen)
+    # Imported here, so that the GPU's kernels run from a clone on a machine where nothing can be installed.
+    import platformdirs
+
+    return platformdirs.user_cache_path("fuseline")
 
 
 @cache
@@ -43,6 +48,7 @@ def _profile_path(chosen: str | None) -> Path:
 def read_settings() -> Settings:
     return Settings(
         cache=os.environ.get("FUSELINE_CACHE") or None,
+        cuda=_flag("FUSELINE_CUDA"),
         debug=_flag("FUSELINE_DEBUG"),
         direct=_flag("FUSELINE_DIRECT"),
         force=_flag("FUSELINE_FORCE"),

@@ -8,7 +8,7 @@ from support import TOLERANCE, Ran, assert_close, assert_matches_float64, random
 from torch.nn import functional
 
 import fuseline
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import CorrelateGradient
 from fuseline.tools.workloads import UNet3d, resnet3d
 

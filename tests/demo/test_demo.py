@@ -1,7 +1,7 @@
 import torch
 from support import Ran
 
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.demo.nodules import Nodules, load_nodules
 from fuseline.demo.training import area_under_curve, run_demo
 from fuseline.ir.kernels import CorrelateGradient

@@ -18,7 +18,7 @@ from support import (
 )
 from torch import nn
 
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Correlate, Sweep
 from fuseline.ir.program import Launch
@@ -72,7 +72,7 @@ def check(layer, x, addend=None):
     strategies.lists(strategies.booleans(), min_size=5, max_size=5),
     targets,
 )
-def test_any_layer_matches_float64(guarded_buffers, channels, extent, options, flags, target):
+def test_any_layer_matches_float64(back_end, guarded_buffers, channels, extent, options, flags, target):
     evaluates, adds, shifted, x_last, addend_last = flags
     torch.manual_seed(channels)
     shape = (3 if sum(extent) > 16 else 33, channels, *extent)
@@ -85,7 +85,7 @@ def test_any_layer_matches_float64(guarded_buffers, channels, extent, options, f
 
 
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
-def test_it_makes_four_passes_forward_and_six_backward(layout):
+def test_it_makes_four_passes_forward_and_six_backward(back_end, layout):
     x, addend = (layout(torch.randn(2, 32, 16, 16, 16)) for _ in range(2))
     _, events = check(FusedBatchNorm3d(32), x, addend)
     launches = [event.instruction for event in events if isinstance(event.instruction, Launch)]
@@ -93,7 +93,7 @@ def test_it_makes_four_passes_forward_and_six_backward(layout):
     assert [count for count in passes if count] == [1, 3, 3, 3]
 
 
-def test_inputs_with_gaps_or_repeats():
+def test_inputs_with_gaps_or_repeats(back_end):
     check(FusedBatchNorm3d(7), torch.randn(2, 9, 3, 5, 12)[:, 1:8, ..., ::2], torch.randn(7, 1, 1, 1).expand(SHAPE))
 
 
@@ -108,6 +108,7 @@ def test_it_fuses_with_its_neighbours_in_a_compiled_model(momentum):
     assert [a.statistic for a in ran.kernels(Correlate)[0].epilogue[0].accumulations] == [Statistic.MOMENTS]
 
 
+@pytest.mark.usefixtures("back_end")
 class TestOneFlowsDefects:
     def test_momentum_none_keeps_a_cumulative_average(self):
         layer = FusedBatchNorm1d(1, momentum=None)
@@ -126,7 +127,7 @@ class TestOneFlowsDefects:
         scale = layer.weight.double() / (layer.running_var.double() + layer.eps).sqrt()
         assert_close(x.grad, (result > 0) * scale.view(7, 1, 1, 1))
 
-    def test_evaluation_runs_on_the_cpu(self):
+    def test_evaluation_has_kernels_too(self):
         check(randomized(FusedBatchNorm3d(7)).eval(), torch.randn(SHAPE), torch.randn(SHAPE))
 
     def test_channels_last_training_writes_its_output(self, guarded_buffers):
@@ -215,7 +216,7 @@ class TestAsAModule:
         assert type(nn.SyncBatchNorm.convert_sync_batchnorm(FusedBatchNorm3d(7))) is FusedBatchNorm3d
 
     @pytest.mark.parametrize("training", [True, False])
-    def test_the_addend_and_the_result_may_be_changed_before_backward(self, training):
+    def test_the_addend_and_the_result_may_be_changed_before_backward(self, back_end, training):
         layer, x = FusedBatchNorm3d(7).train(training), torch.randn(SHAPE, requires_grad=True)
         expected = torch.autograd.grad((layer(x, torch.ones(SHAPE)) * 2).sum(), x)
         result = layer(x, addend := torch.ones(SHAPE))

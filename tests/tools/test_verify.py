@@ -8,8 +8,8 @@ from torch import nn
 
 import fuseline
 from fuseline.compiler.cpu import convolution, launch
-from fuseline.compiler.cpu.runner import observing
 from fuseline.compiler.driver import current_options
+from fuseline.compiler.runner import observing
 from fuseline.ir.program import Launch
 from fuseline.nn import FusedBatchNorm3d
 from fuseline.tools.replay import Replay

@@ -11,7 +11,7 @@ import torch
 import typer
 from rich.table import Column, Table
 
-from fuseline.cli.output import JsonFlag, ShapeOption, ThreadsOption, console
+from fuseline.cli.output import Device, DeviceOption, JsonFlag, ShapeOption, ThreadsOption, console
 from fuseline.tools import bench as racing
 from fuseline.tools.contenders import OURS, PEERS
 from fuseline.tools.subjects import Subject, SubjectError, parse_shape
@@ -34,6 +34,7 @@ def bench(
     peers: Annotated[str, typer.Option(help="Whom to race against, with commas.")] = ",".join(PEERS),
     rounds: Annotated[int, typer.Option(min=1, help="Timed steps for each contender.")] = 11,
     threads: ThreadsOption = None,
+    device: DeviceOption = Device.CPU,
     memory: Annotated[bool, typer.Option(help="Also measure peak memory and the first step, beside eager's.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
@@ -43,7 +44,9 @@ def bench(
         raise typer.BadParameter(f"there is no peer {unknown[0]!r}; choose from {', '.join(PEERS)}")
     outcomes = []
     try:
-        subjects = [Subject(name, None if shape is None else parse_shape(shape)) for name in models or WORKLOADS]
+        subjects = [
+            Subject(name, None if shape is None else parse_shape(shape), device.value) for name in models or WORKLOADS
+        ]
         for subject in subjects:
             with redirect_stdout(sys.stderr):
                 subject.build()  # A misspelt name should not surface minutes into the run.
@@ -66,7 +69,8 @@ def bench(
 
 def _show(outcome: racing.Outcome) -> None:
     output = console()
-    output.print(f"{outcome.model}, {outcome.mode}, {outcome.threads} threads", style="bold")
+    where = f"{outcome.threads} threads" if outcome.device == Device.CPU else outcome.device
+    output.print(f"{outcome.model}, {outcome.mode}, {where}", style="bold")
     table = Table("", *(Column(name, justify="right") for name in ("Step", "Relative", "First step", "Peak memory")))
     for name, seconds in outcome.seconds.items():
         footprint = outcome.footprints.get(name)

@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from fuseline.cli.output import JsonFlag, ShapeOption, ThreadsOption, console
+from fuseline.cli.output import Device, DeviceOption, JsonFlag, ShapeOption, ThreadsOption, console
 from fuseline.tools import explain as explaining
 from fuseline.tools.subjects import Subject, SubjectError, parse_shape
 from fuseline.tools.workloads import WORKLOADS
@@ -20,6 +20,7 @@ def explain(
     shape: ShapeOption = None,
     training: Annotated[bool, typer.Option("--training/--inference", help="With backward, or without.")] = True,
     threads: ThreadsOption = None,
+    device: DeviceOption = Device.CPU,
     html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as a page.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -31,7 +32,7 @@ def explain(
     try:
         # What the user's code prints must not end up in the JSON.
         with redirect_stdout(sys.stderr):
-            instance = Subject(model, None if shape is None else parse_shape(shape)).build()
+            instance = Subject(model, None if shape is None else parse_shape(shape), device.value).build()
             print(f"Compiling and timing {model} ...")
             report = explaining.explain(instance.model.train(training), instance.x)
     except SubjectError as error:

@@ -1,12 +1,20 @@
 """What the commands' output has in common. Results go to standard output and progress to standard error."""
 
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 from rich import progress
 from rich.console import Console
 
+
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+DeviceOption = Annotated[Device, typer.Option(help="Where to run the model.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 ShapeOption = Annotated[str | None, typer.Option("--input", help="The input's shape, as in 4,1,32,32,32.")]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Threads to use; PyTorch's number by default.")]

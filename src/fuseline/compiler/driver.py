@@ -1,17 +1,28 @@
-"""Plans a graph for this machine and generates its kernels."""
+"""Plans a graph for a machine, and has that machine's back end generate its kernels."""
 
+import importlib.util
 import sys
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
-from fuseline.compiler.cpu.runner import Runner
+import torch
+
+from fuseline.compiler.cpu.launch import CpuKernels
 from fuseline.compiler.plan.planner import make_plan
+from fuseline.compiler.runner import Runner
 from fuseline.ir.graph import Graph
 from fuseline.ir.printer import format_graph, format_program
-from fuseline.ir.program import Plan
-from fuseline.perf.machine import Machine, current_machine
+from fuseline.ir.program import Plan, Program
+from fuseline.perf.gpu import STAND_INS, gpu_machine
+from fuseline.perf.machine import CPU, Machine, current_machine
 from fuseline.perf.schedule import choose_schedule
 from fuseline.settings import read_settings
+
+
+class NoKernelsError(Exception):
+    """The compiler behind a back end failed, and the user has been warned. PyTorch can still do the work."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,7 @@ class CompiledGraph:
     plan: Plan
     forward: Runner
     backward: Runner
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -30,9 +42,44 @@ class Options:
     force: bool
 
 
-def current_options(threads: int | None = None) -> Options:
+def current_options(threads: int | None = None, device: torch.device = CPU) -> Options:
+    """The device must be one that `why_no_kernels` has nothing against."""
     settings = read_settings()
-    return Options(current_machine(threads), winograd=not settings.direct, force=settings.force)
+    if device.type == "cuda":
+        machine = gpu_machine(device)
+    else:
+        machine = STAND_INS.get(settings.target or "") or current_machine(threads)
+    return Options(machine, winograd=not settings.direct, force=settings.force)
+
+
+def first_accelerator(values: Iterable[object]) -> torch.device:
+    """Of the tensors among these; the CPU if there is none. A graph gets the kernels of that one device."""
+    return next((value.device for value in values if isinstance(value, torch.Tensor) and not value.is_cpu), CPU)
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"the kernels run on CPUs and NVIDIA GPUs, and a tensor is on {device}"
+    return _why_no_triton(device) if read_settings().cuda else "FUSELINE_CUDA is not 1"
+
+
+@cache
+def _why_no_triton(device: torch.device) -> str | None:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return f"the kernels need compute capability 8.0, which the {torch.cuda.get_device_name(device)} lacks"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; it comes with Fuseline's extra `cuda`"
+    try:
+        from fuseline.compiler.cuda.launch import start_triton
+
+        start_triton()
+    except Exception as error:
+        reason = f"Triton cannot start: {error}"
+        warnings.warn(f"Fuseline leaves CUDA tensors to PyTorch, because {reason}", stacklevel=2)
+        return reason
+    return None
 
 
 def plan_graph(graph: Graph, options: Options) -> Plan:
@@ -40,8 +87,23 @@ def plan_graph(graph: Graph, options: Options) -> Plan:
 
 
 def compile_graph(graph: Graph, options: Options) -> CompiledGraph:
-    plan, target = plan_graph(graph, options), options.machine.target
+    plan = plan_graph(graph, options)
     if read_settings().debug:
         texts = format_graph(graph), format_program(plan.forward), format_program(plan.backward)
         print("# graph\n{}\n# forward\n{}\n# backward\n{}".format(*texts), file=sys.stderr)
-    return CompiledGraph(plan, Runner(plan.forward, target), Runner(plan.backward, target))
+    machine = options.machine
+    return CompiledGraph(plan, runner_for(plan.forward, machine), runner_for(plan.backward, machine), machine.device)
+
+
+def runner_for(program: Program, machine: Machine) -> Runner:
+    if not machine.target.is_gpu:
+        return Runner(program, CpuKernels(program.launches, machine))
+    # Triton is optional.
+    from fuseline.compiler.cuda.launch import COMPILER_ERRORS, TritonKernels
+
+    try:
+        return Runner(program, TritonKernels(program.launches, machine))
+    except COMPILER_ERRORS as error:
+        reason = f"Triton failed to compile a kernel: {error}"
+        warnings.warn(f"Fuseline leaves a part of this model to PyTorch, because {reason}", stacklevel=2)
+        raise NoKernelsError(reason) from error

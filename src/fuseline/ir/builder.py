@@ -9,6 +9,7 @@ from fuseline.ir.graph import (
     BATCH,
     CHANNEL,
     RANK,
+    ROUNDINGS,
     ChannelSlice,
     Concatenate,
     Constant,
@@ -55,15 +56,15 @@ class Builder:
         missing = 0 if rank is None else rank - len(tensor.shape)
         shape = as_field((1,) * missing + tensor.shape)
         strides = significant(shape, as_field((0,) * missing + tensor.strides, 0))
-        (view,) = self._add(View(), (tensor,), shape, strides=strides)
+        (view,) = self._add(View(), (tensor,), shape, dtype=tensor.dtype, strides=strides)
         self._views.add(view)
         return view
 
     def export(self, field: Value, shape: Sequence[int], strides: Sequence[int]) -> Value:
         """A fresh tensor with the field's numbers. The two shapes differ in unit axes at most."""
         remaining = (stride for size, stride in zip(shape, strides, strict=True) if size != 1)
-        pinned = self.tensor(field.shape, [0 if size == 1 else next(remaining) for size in field.shape])
-        tensor = self.tensor(shape, strides)
+        pinned = self.tensor(field.shape, [0 if size == 1 else next(remaining) for size in field.shape], field.dtype)
+        tensor = self.tensor(shape, strides, field.dtype)
         self.nodes.append(Node(Pointwise(Function.COPY), (field,), (pinned,), self.backward))
         self.nodes.append(Node(View(), (pinned,), (tensor,), self.backward))
         return tensor
@@ -74,6 +75,11 @@ class Builder:
         shape = tuple(map(max, shape, *(value.shape for value in values)))
         dtype = torch.bool if function.compares else torch.float32
         return self._add(Pointwise(function), values, shape, dtype=dtype)[0]
+
+    def cast(self, field: Value, dtype: torch.dtype) -> Value:
+        if field.dtype == dtype:
+            return field
+        return self._add(Pointwise(ROUNDINGS.get(dtype, Function.COPY)), (field,), field.shape, dtype=dtype)[0]
 
     def constant(self, number: float) -> Value:
         return self._add(Constant(float(number)), (), (1,) * RANK)[0]

@@ -1,8 +1,8 @@
 """The graph: what a model computes, before any decision on how.
 
-Our own operations work on *fields*: float32 values of shape (batch, channels, depth, height, width).
-1D and 2D data have unit axes. Tensors of any other kind only pass between `External` operations, and a
-`View` leads from one world to the other.
+Our own operations work on *fields*: values of shape (batch, channels, depth, height, width). 1D and 2D data
+have unit axes. Arithmetic is in float32; a field of a narrower dtype holds numbers that were rounded to it.
+Tensors of any other kind only pass between `External` operations, and a `View` leads from one world to the other.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +36,10 @@ class Value:
         return prod(self.shape)
 
     @property
+    def stored_bytes(self) -> float:
+        return self.elements * (1 / 8 if self.is_mask else self.dtype.itemsize)
+
+    @property
     def is_mask(self) -> bool:
         """Whether this is the result of one of our comparisons, which is stored as packed bits."""
         return self.dtype == torch.bool and self.strides is None
@@ -45,6 +49,8 @@ class Function(Enum):
     COPY = "copy"
     NEGATE = "negate"
     RSQRT = "rsqrt"
+    ROUND_TO_FLOAT16 = "round_to_float16"
+    ROUND_TO_BFLOAT16 = "round_to_bfloat16"
     ADD = "add"
     SUBTRACT = "subtract"
     MULTIPLY = "multiply"
@@ -56,13 +62,17 @@ class Function(Enum):
 
     @property
     def arity(self) -> int:
-        if self in (Function.COPY, Function.NEGATE, Function.RSQRT):
+        if self in (Function.COPY, Function.NEGATE, Function.RSQRT, *ROUNDINGS.values()):
             return 1
         return 3 if self in (Function.MULTIPLY_ADD, Function.SELECT) else 2
 
     @property
     def compares(self) -> bool:
         return self in (Function.LESS, Function.LESS_EQUAL)
+
+
+ROUNDINGS = {torch.float16: Function.ROUND_TO_FLOAT16, torch.bfloat16: Function.ROUND_TO_BFLOAT16}
+FIELD_DTYPES = (torch.float32, *ROUNDINGS)
 
 
 class Statistic(Enum):

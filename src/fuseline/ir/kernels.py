@@ -17,6 +17,9 @@ ANCHOR = -1
 ROW_GROUP = 16
 """Input channels that are packed together. No target has more lanes."""
 
+GPU_TILE = 2048
+"""Numbers of a field that a GPU's block of threads takes in one round."""
+
 
 @dataclass(frozen=True)
 class Access:

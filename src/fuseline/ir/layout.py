@@ -16,6 +16,10 @@ def round_up(number: int, multiple: int) -> int:
     return ceil_divide(number, multiple) * multiple
 
 
+def next_power_of_two(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
 def as_field(numbers: Sequence[int], fill: int = 1) -> Shape:
     """Spreads a tensor's sizes or strides over a field's five axes. A vector lies along the channels."""
     if len(numbers) < 2:

@@ -40,6 +40,10 @@ class Program:
     instructions: tuple[Instruction, ...]
     outputs: tuple[Value | None, ...]
 
+    @property
+    def launches(self) -> list[Launch]:
+        return [instruction for instruction in self.instructions if isinstance(instruction, Launch)]
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:

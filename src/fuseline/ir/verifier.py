@@ -8,6 +8,7 @@ from fuseline.ir.graph import (
     BATCH,
     CHANNEL,
     DEPTH,
+    FIELD_DTYPES,
     RANK,
     ChannelSlice,
     Concatenate,
@@ -72,7 +73,7 @@ def _problem(node: Node) -> str | None:
         return "has an operand that is not a field"
     selects = node.operation == Pointwise(Function.SELECT)
     for index, value in enumerate(node.inputs):
-        if value.dtype != (torch.bool if selects and index == 0 else torch.float32):
+        if value.dtype not in ((torch.bool,) if selects and index == 0 else FIELD_DTYPES):
             return f"has a {value.dtype} operand in place {index}"
     if not _shapes_agree(node):
         return f"cannot make {node.outputs[0].shape} from {[value.shape for value in node.inputs]}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fuseline.nn.batch_norm_kernels import fused_batch_norm, has_kernels
+from fuseline.nn.batch_norm_kernels import fused_batch_norm
 
 
 # It must not be a BatchNorm: `convert_sync_batchnorm` would swap it for one and drop the ReLU.
@@ -67,19 +67,20 @@ class _FusedBatchNorm(nn.Module):
         if measures and not updates:
             mean = variance = None
 
-        if has_kernels(x, addend, self.weight, self.bias, mean, variance):
-            running = (None, None) if measures else (mean, variance)
-            result, moments = fused_batch_norm(x, addend, self.weight, self.bias, *running, self.eps)
-        else:
-            result, moments = self._with_plain_operators(x, addend, mean, variance, measures)
+        running = (None, None) if measures else (mean, variance)
+        fused = fused_batch_norm(x, addend, self.weight, self.bias, *running, self.eps)
+        result, moments = fused or self._with_plain_operators(x, addend, mean, variance, measures)
         if updates and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             for buffer, moment in zip((mean, variance), moments, strict=False):
                 # Through `data`, as in BatchNorm: an earlier evaluation pass may still await its backward.
                 if buffer is not None and self.momentum is None:
                     buffer.data.add_((moment - buffer) / self.num_batches_tracked)
-                elif buffer is not None and self.momentum is not None:
+                elif buffer is not None and self.momentum is not None and buffer.dtype == moment.dtype:
                     buffer.data.lerp_(moment, self.momentum)
+                elif buffer is not None and self.momentum is not None:
+                    # The moment may be beyond a narrow buffer's range while the average is not.
+                    buffer.data.copy_(buffer.to(moment.dtype).lerp_(moment, self.momentum))
         return result
 
     def _with_plain_operators(
@@ -147,7 +148,8 @@ class FusedBatchNorm3d(_FusedBatchNorm):
     The arguments and the state dict are those of `torch.nn.BatchNorm3d`. The ReLU is applied with or without
     an addend, so this replaces a batch norm *and* its ReLU, never a batch norm alone.
 
-    float32 tensors on the CPU go through Fuseline's kernels, and anything else through PyTorch's operators.
+    Fuseline's kernels take float32 on the CPU, and on an NVIDIA GPU float16 and bfloat16 too. Anything else goes
+    through PyTorch's operators.
     """
 
     _ranks = (5,)

@@ -1,40 +1,32 @@
 """The fused layer outside a compiled model: the compiler's own path on a small graph, with no tracing."""
 
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fuseline import torch_internals
-from fuseline.compiler.driver import CompiledGraph, Options, compile_graph, current_options
+from fuseline.compiler.driver import (
+    CompiledGraph,
+    NoKernelsError,
+    Options,
+    compile_graph,
+    current_options,
+    why_no_kernels,
+)
 from fuseline.ir import normalization
 from fuseline.ir.builder import Builder
 from fuseline.ir.graph import Graph, Shape, Value
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
+from fuseline.perf.machine import Machine
 
 
-@dataclass(frozen=True)
-class _Operand:
+class _Operand(NamedTuple):
     shape: Shape
     strides: Shape
+    dtype: torch.dtype
     needs_gradient: bool
-
-
-def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
-    """False where something needs to see plain operators, or where a tensor is not plain float32 on the CPU."""
-    if torch_internals.needs_plain_operators():
-        return False
-    return x.numel() > 0 and all(
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.dtype == torch.float32
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and tensor.shape in (x.shape, x.shape[1:2])
-        for tensor in (x, *others)
-        if tensor is not None
-    )
 
 
 def fused_batch_norm(
@@ -45,21 +37,42 @@ def fused_batch_norm(
     mean: Tensor | None,
     variance: Tensor | None,
     epsilon: float,
-) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Without `mean` and `variance` it uses the batch's, and also returns that mean and the unbiased variance."""
-    tensors, learning = (x, addend, weight, bias, mean, variance), torch.is_grad_enabled()
+) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+    """Without `mean` and `variance` it uses the batch's, and also returns that mean and the unbiased variance.
+
+    It returns None where something needs to see plain operators, or where there is no kernel for such tensors.
+    """
+    if torch_internals.needs_plain_operators() or x.numel() == 0 or why_no_kernels(x.device):
+        return None
+    options, learning = current_options(device=x.device), torch.is_grad_enabled()
+    tensors = (x, addend, weight, bias, mean, variance)
+    given = [tensor for tensor in tensors if tensor is not None]
+    if not all(_fits(tensor, x.shape, options.machine) for tensor in given):
+        return None
     operands = tuple(
-        None if t is None else _Operand(tuple(t.shape), t.stride(), learning and t.requires_grad) for t in tensors
+        None if t is None else _Operand(tuple(t.shape), t.stride(), t.dtype, learning and t.requires_grad)
+        for t in tensors
     )
-    compiled = _compile(operands, epsilon, current_options())
-    result, *moments = _Call.apply(compiled, *(tensor for tensor in tensors if tensor is not None))  # type: ignore[no-untyped-call]
+    if (compiled := _compile(operands, epsilon, options)) is None:
+        return None
+    result, *moments = _Call.apply(compiled, *given)  # type: ignore[no-untyped-call]
     return result, tuple(moments)
 
 
+def _fits(tensor: Tensor, shape: torch.Size, machine: Machine) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.dtype in machine.target.dtypes
+        and tensor.device == machine.device
+        and tensor.layout == torch.strided
+        and tensor.shape in (shape, shape[1:2])
+    )
+
+
 @lru_cache(maxsize=256)
-def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Options) -> CompiledGraph:
+def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Options) -> CompiledGraph | None:
     builder = Builder()
-    inputs = [builder.tensor(operand.shape, operand.strides) if operand else None for operand in operands]
+    inputs = [builder.tensor(o.shape, o.strides, o.dtype) if o else None for o in operands]
     x, addend, weight, bias, mean, variance = (builder.field(tensor) if tensor else None for tensor in inputs)
     assert x is not None and inputs[0] is not None
 
@@ -69,16 +82,19 @@ def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Opt
         statistics = normalization.measure(builder, x, normalization.BATCH_SCOPE, epsilon)
         moments = [builder.export(m, x.shape[1:2], (1,)) for m in normalization.batch_moments(builder, x)]
     normalized = normalization.normalize(builder, x, statistics, weight, bias)
-    activated = builder.relu(builder.add(normalized, addend) if addend else normalized)
+    dtype = torch.promote_types(x.dtype, (addend or x).dtype)
+    activated = builder.cast(builder.relu(builder.add(normalized, addend) if addend else normalized), dtype)
     result = builder.export(activated, inputs[0].shape, strides := _result_strides(inputs[0]))
 
     builder.backward = True
-    incoming = builder.tensor(result.shape, strides)
+    incoming = builder.tensor(result.shape, strides, dtype)
     opened = builder.relu_gradient(builder.field(incoming), activated)
     x_gradient, weight_gradient, bias_gradient = normalization.gradients(builder, opened, x, statistics, weight)
     fields = (x_gradient, opened, weight_gradient, bias_gradient, None, None)
     gradients = tuple(
-        builder.export(field, tensor.shape, _dense_like(tensor)) if field and operand.needs_gradient else None
+        builder.export(builder.cast(field, tensor.dtype), tensor.shape, _dense_like(tensor))
+        if field and operand.needs_gradient
+        else None
         for field, operand, tensor in zip(fields, operands, inputs, strict=True)
         if operand and tensor
     )
@@ -86,7 +102,10 @@ def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Opt
     graph = Graph(
         tuple(filter(None, inputs)), tuple(builder.nodes), (result, *moments), (incoming,), gradients, volatile
     )
-    return compile_graph(graph, options)
+    try:
+        return compile_graph(graph, options)
+    except NoKernelsError:
+        return None
 
 
 def _result_strides(x: Value) -> Shape:

@@ -1,4 +1,4 @@
-"""What the planner needs to know about a CPU."""
+"""What the planner needs to know about a machine, and how it finds out about this CPU."""
 
 import platform
 import re
@@ -8,16 +8,28 @@ from pathlib import Path
 
 import torch
 
+from fuseline.ir.graph import FIELD_DTYPES
 from fuseline.perf.profile import BUILT_IN, Profile, load_profile
 from fuseline.settings import read_settings
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     lanes: int
-    """float32 numbers in a vector."""
+    """float32 numbers in a vector. A GPU has none, and takes eight as the bits in a word of a mask."""
     registers: int
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.startswith("sm_")
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those that its kernels read and write."""
+        return FIELD_DTYPES if self.is_gpu else (torch.float32,)
 
 
 TARGETS = {
@@ -30,10 +42,13 @@ TARGETS = {
 class Machine:
     target: Target
     threads: int
+    """On a GPU, its multiprocessors."""
     level1_bytes: int
     level2_bytes: int
     level3_bytes: int
     profile: Profile = BUILT_IN
+    device: torch.device = CPU
+    """Where the tensors are."""
 
 
 def current_machine(threads: int | None = None) -> Machine:

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import re
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,12 +15,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.program import Fallback
 from fuseline.tools.contenders import EAGER, INFERENCE, OURS, TRAINING, Contender, Forward
 from fuseline.tools.running import results_of
 from fuseline.tools.subjects import Instance, Subject, SubjectError
-from fuseline.tools.timing import favour_peers, race
+from fuseline.tools.timing import clock, favour_peers, race
 
 Result = TypeVar("Result")
 
@@ -49,6 +48,7 @@ class Footprint:
 class Outcome:
     model: str
     mode: str
+    device: str
     threads: int
     seconds: dict[str, float]
     absent: dict[str, str]
@@ -97,6 +97,8 @@ class _Entry:
             else:
                 self.forward()
 
+    # cuDNN's default rounds a convolution's operands to ten bits, which would drown the check.
+    @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     def results(self, seed: int = 0) -> list[Tensor]:
         """All outputs as one vector, and in training all gradients as another."""
         torch.manual_seed(seed)
@@ -114,6 +116,7 @@ class _Entry:
 
 def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
     favour_peers()
+    torch.backends.cudnn.benchmark = True
     torch.set_num_threads(heat.threads)
     instance = heat.subject.build()
     if heat.training and not any(parameter.requires_grad for parameter in instance.model.parameters()):
@@ -150,7 +153,7 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
             entries[OURS].step()
     fallbacks = Counter(e.instruction.operation.name for e in events if isinstance(e.instruction, Fallback))
     mode = "training" if heat.training else "inference"
-    return Outcome(heat.subject.name, mode, heat.threads, seconds, absent, dict(fallbacks), {})
+    return Outcome(heat.subject.name, mode, heat.subject.device, heat.threads, seconds, absent, dict(fallbacks), {})
 
 
 def _check(results: list[Tensor], expected: list[Tensor]) -> None:
@@ -164,16 +167,16 @@ def _footprint(heat: Heat, name: str) -> Footprint:
     """Under the default allocator and with an empty code cache, as a new user would meet it."""
     torch.set_num_threads(heat.threads)
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["FUSELINE_CACHE"] = cache
+        os.environ["FUSELINE_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
         instance = heat.subject.build()
         entry = _Entry(INFERENCE[name], instance.model, instance, heat.training)
-        idle = _resident_bytes("VmRSS")
-        start = time.perf_counter()
+        idle = torch.cuda.memory_allocated() if instance.x.is_cuda else _resident_bytes("VmRSS")
+        start = clock()
         entry.step()
-        first = time.perf_counter() - start
+        first = clock() - start
         for _ in range(FOOTPRINT_STEPS - 1):
             entry.step()
-        peak = _resident_bytes("VmHWM")
+        peak = torch.cuda.max_memory_allocated() if instance.x.is_cuda else _resident_bytes("VmHWM")
     return Footprint(first, None if peak is None or idle is None else peak - idle)
 
 

@@ -71,6 +71,8 @@ def _openvino(model: nn.Module, x: Tensor) -> Forward:
 
 
 def _onnx(model: nn.Module, x: Tensor) -> bytes:
+    if not x.is_cpu:
+        raise ValueError("it is only raced on the CPU")
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -2,16 +2,15 @@
 
 import re
 import statistics
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from fuseline.compiler.cpu.runner import Event, recording
-from fuseline.compiler.driver import Options, current_options
+from fuseline.compiler.driver import Options
 from fuseline.compiler.frontend.in_place import compile
+from fuseline.compiler.runner import Event, recording
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Merge, Pack, Tiled, Unpack
 from fuseline.ir.printer import algorithm_name
 from fuseline.ir.program import Fallback, Instruction, Launch
@@ -22,7 +21,8 @@ from fuseline.perf.profile import BUILT_IN, Ceilings
 from fuseline.perf.schedule import rank_schedules
 from fuseline.tools.probes import measure_ceilings
 from fuseline.tools.report import FallbackReport, KernelReport, Report
-from fuseline.tools.running import fresh, plain_copy, results_of
+from fuseline.tools.running import device_of, fresh, keeping_random_state, options_on, plain_copy, results_of
+from fuseline.tools.timing import clock
 
 STEPS = 5
 
@@ -33,9 +33,10 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     In training mode that is a forward and a backward pass, and otherwise inference. It runs a copy, so the weights,
     buffers, gradients and random state stay as they are, and the model need not be compiled.
     """
-    twin, options = compile(plain_copy(model, "explain")), current_options()
+    twin = compile(plain_copy(model, "explain"))
+    options = options_on(device := device_of(model, (inputs, keywords)))
     machine = options.machine
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(model.training):
+    with keeping_random_state(device), torch.set_grad_enabled(model.training):
         _, *steps = (_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
     # A model may take another path on each call; those that took the last one's are comparable.
     instructions = [event.instruction for event in steps[-1][1]]
@@ -52,8 +53,9 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     return Report(
         model=type(model).__name__,
         training=model.training,
+        target=machine.target.name,
         threads=machine.threads,
-        calibrated=machine.profile is not BUILT_IN,
+        calibrated=machine.profile is not BUILT_IN and not machine.target.is_gpu,
         peak_flops_per_second=ceilings.flops_per_second * machine.threads,
         peak_bytes_per_second=ceilings.bytes_per_second * machine.threads,
         kernels=kernels,
@@ -66,14 +68,14 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
 def _step(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[float, list[Event]]:
     model.zero_grad()
     with recording() as events:
-        start = time.perf_counter()
+        start = clock()
         output = model(*inputs, **keywords)
-        total = time.perf_counter() - start
+        total = clock() - start
         if results := [result for result in results_of(output) if result.requires_grad]:
             gradients = [torch.randn_like(result) for result in results]
-            start = time.perf_counter()
+            start = clock()
             torch.autograd.backward(results, gradients)
-            total += time.perf_counter() - start
+            total += clock() - start
     return total, events
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuseline.compiler.cpu.runner import Runner
+from fuseline.compiler.driver import runner_for
 from fuseline.compiler.plan.planner import make_plan
 from fuseline.ir import normalization
 from fuseline.ir.builder import Builder
@@ -121,7 +121,7 @@ class Prober:
     def _probe(self, builder: Builder, inputs: tuple[Value, ...], field: Value, like: Value, **options: Any) -> Probe:
         result = builder.export(field, like.shape, like.strides or ())
         program = make_plan(Graph(inputs, tuple(builder.nodes), (result,)), self.machine, **options).forward
-        runner = Runner(program, self.machine.target)
+        runner = runner_for(program, self.machine)
         tensors = [self.tensor(value.shape, value.strides, copy) for copy, value in enumerate(inputs)]
         demands = (demand(instruction, self.machine) for instruction in program.instructions)
         return Probe(lambda: runner(list(tensors)), tuple(filter(None, demands)))

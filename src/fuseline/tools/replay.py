@@ -29,6 +29,8 @@ from fuseline.ir.tiling import Convolution
 _FUNCTIONS: dict[Function, Any] = {
     Function.NEGATE: torch.neg,
     Function.RSQRT: lambda x: 1 / x.sqrt(),
+    Function.ROUND_TO_FLOAT16: lambda x: x.half().float(),
+    Function.ROUND_TO_BFLOAT16: lambda x: x.bfloat16().float(),
     Function.ADD: torch.add,
     Function.SUBTRACT: torch.sub,
     Function.MULTIPLY: torch.mul,
@@ -108,7 +110,7 @@ class Replay:
                 if isinstance(step, Apply):
                     values.append(_FUNCTIONS[step.function](*(values[operand] for operand in step.operands)))
                 elif isinstance(step, Constant):
-                    values.append(torch.tensor(step.value, dtype=torch.float32).expand(shape))
+                    values.append(memory[0].new_tensor(step.value, dtype=torch.float32).expand(shape))
                 elif anchor is not None and step.access.argument == ANCHOR:
                     values.append(anchor[:, segment.start : segment.stop])
                 else:
@@ -118,8 +120,9 @@ class Replay:
     def _read(self, access: Access, memory: list[Tensor], shape: Shape) -> Tensor:
         flat = memory[access.argument]
         if access.packed:
-            flat = (flat[:, None] >> torch.arange(self._lanes, dtype=flat.dtype) & 1).bool().flatten()
-        return flat[access.offset :].as_strided(shape, access.strides)
+            flat = (flat[:, None] >> torch.arange(self._lanes).to(flat) & 1).bool().flatten()
+        field = flat[access.offset :].as_strided(shape, access.strides)
+        return field if access.packed else field.float()
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -53,7 +53,10 @@ class Report:
 
     model: str
     training: bool
+    target: str
+    """Such as avx2, or sm_90 for a GPU."""
     threads: int
+    """On a GPU, its multiprocessors."""
     calibrated: bool
     peak_flops_per_second: float
     peak_bytes_per_second: float
@@ -116,9 +119,12 @@ class Report:
         predicted = sum(kernel.predicted_seconds for kernel in self.kernels)
         measured = sum(kernel.measured_seconds for kernel in self.kernels)
         source = "this machine's profile" if self.calibrated else "the built-in profile; see `fuseline calibrate`"
+        workers = "threads"
+        if self.target.startswith("sm_"):
+            source, workers = "the card's specification", "multiprocessors"
         return {
             "Step": f"{_ms(self.measured_seconds)} for {self.model}, "
-            f"{'forward and backward' if self.training else 'inference'}, threads: {self.threads}",
+            f"{'forward and backward' if self.training else 'inference'}, {self.target}, {workers}: {self.threads}",
             "Kernels": f"{_ms(measured)}, predicted {_ms(predicted)} from {source}",
             "Left to PyTorch": _ms(sum(fallback.measured_seconds for fallback in self.fallbacks)),
             "Not captured": _ms(self.uncaptured_seconds),

@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fuseline import torch_internals
+from fuseline.compiler.driver import Options, current_options, first_accelerator, why_no_kernels
 from fuseline.compiler.frontend.in_place import uncompile
 
 
@@ -32,6 +34,21 @@ def plain_copy(model: nn.Module, caller: str) -> nn.Module:
         if not isinstance(module, torch.jit.ScriptModule):
             uncompile(module)
     return twin
+
+
+def device_of(model: nn.Module, inputs: Any) -> torch.device:
+    """The first accelerator that the model or its inputs are on, or else the CPU."""
+    tensors = (*model.parameters(), *model.buffers(), *torch_internals.tree_leaves(inputs))
+    return first_accelerator(tensors)
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
+def options_on(device: torch.device) -> Options:
+    """Where there are no kernels, nothing depends on them."""
+    return current_options() if why_no_kernels(device) else current_options(device=device)
 
 
 def fresh(inputs: Any, dtype: torch.dtype | None = None) -> Any:

@@ -33,6 +33,7 @@ class Subject:
 
     name: str
     input_shape: tuple[int, ...] | None = None
+    device: str = "cpu"
 
     def build(self) -> Instance:
         """Gives the same weights and input every time."""
@@ -42,9 +43,13 @@ class Subject:
         shape = self.input_shape or (workload.input_shape if workload else None)
         if shape is None:
             raise SubjectError(f"{self.name} needs an input shape; give one as in --input 4,1,32,32,32")
-        x = torch.randn(shape)
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise SubjectError("PyTorch finds no CUDA device; leave out --device cuda")
+        model, x = model.to(self.device), torch.randn(shape).to(self.device)
         if workload:
-            labels = torch.randint(workload.classes, (shape[0], *shape[2:])[: len(workload.target_shape)])
+            labels = torch.randint(workload.classes, (shape[0], *shape[2:])[: len(workload.target_shape)]).to(
+                self.device
+            )
             return Instance(model, x, lambda output: functional.cross_entropy(output, labels))
         return Instance(model, x, _distance_from_one)
 

@@ -13,6 +13,13 @@ Track = Callable[[Sequence[Any], str], Iterable[Any]]
 """Yields the items while it shows progress under a description."""
 
 
+def clock() -> float:
+    """Seconds, read once the GPU, if one is in use, has caught up."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def race(contenders: Mapping[str, Callable[[], object]], rounds: Iterable[object]) -> dict[str, float]:
     """Each contender's median seconds. They take turns, so a slow spell of the machine hits them all."""
     for run in contenders.values():
@@ -21,9 +28,9 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: Iterable[object
     order = list(contenders)
     for _ in rounds:
         for name in order:
-            start = time.perf_counter()
+            start = clock()
             contenders[name]()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
         order = [*order[1:], order[0]]
     return {name: statistics.median(samples) for name, samples in times.items()}
 

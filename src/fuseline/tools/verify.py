@@ -15,15 +15,14 @@ from rich.text import Text
 from torch import Tensor, nn
 
 from fuseline import torch_internals
-from fuseline.compiler.cpu.runner import Event, observing
-from fuseline.compiler.driver import current_options
 from fuseline.compiler.frontend.in_place import compile, uncompile
+from fuseline.compiler.runner import Event, observing
 from fuseline.ir.graph import Value
 from fuseline.ir.printer import describe
 from fuseline.ir.program import Launch
 from fuseline.tools.reference import FollowKinks, InFloat64, RecordKinks
 from fuseline.tools.replay import Replay
-from fuseline.tools.running import fresh, plain_copy, results_of
+from fuseline.tools.running import device_of, fresh, keeping_random_state, options_on, plain_copy, results_of
 
 # A tensor passes within this error, or within this many times eager's own.
 TOLERANCE, EAGER_FACTOR = 1e-4, 10
@@ -82,7 +81,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
     def run(prepare: Callable[[nn.Module], nn.Module], context: AbstractContextManager[Any]) -> dict[str, Tensor]:
         twin, wide = prepare(plain_copy(model, "verify")), prepare is nn.Module.double
         arguments, named = fresh((inputs, keywords), torch.float64 if wide else None)
-        with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(model.training):
+        with keeping_random_state(device_of(model, (inputs, keywords))), torch.set_grad_enabled(model.training):
             return _step(twin, arguments, named, context, wide)
 
     eager = run(uncompile, nullcontext())
@@ -110,7 +109,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
     if all(comparison.passed for comparison in comparisons):
         return Verification(comparisons, None)
 
-    replay, suspects = Replay(current_options().machine.target.lanes), list[str]()
+    replay, suspects = Replay(options_on(device_of(model, (inputs, keywords))).machine.target.lanes), list[str]()
 
     def check(event: Event, tensors: Mapping[Value, Tensor]) -> None:
         if isinstance(launch := event.instruction, Launch) and not suspects:
@@ -161,7 +160,7 @@ def _step(
         generator = torch.Generator().manual_seed(0)
         model.zero_grad()
         torch.autograd.backward(
-            roots, [torch.randn(r.shape, generator=generator, dtype=torch.float32).to(r) for r in roots]
+            roots, [torch.randn(r.shape, generator=generator, dtype=torch.float32, device="cpu").to(r) for r in roots]
         )
         leaves = [*model.named_parameters(), *((f"input {i}", x) for i, x in enumerate(results_of((inputs, keywords))))]
         results |= {

@@ -10,7 +10,7 @@ from torch import nn
 
 import fuseline
 from fuseline.compiler import driver
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
 from fuseline.perf.schedule import spaces
 

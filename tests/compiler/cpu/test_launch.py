@@ -13,7 +13,7 @@ import fuseline
 PROGRAM = """
 import shutil, sys, torch, fuseline
 from fuseline.compiler.cpu import launch
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 
 assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang", "cl", "ld"]))
 if sys.argv[1] == "warm":

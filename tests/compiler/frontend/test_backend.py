@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fuseline
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate
 
 

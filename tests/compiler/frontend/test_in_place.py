@@ -11,7 +11,7 @@ from support import Function, Ran, assert_close
 from torch import nn
 
 import fuseline
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate
 
 

@@ -6,7 +6,7 @@ from support import Function, Ran, assert_matches_float64, channels_last, random
 from torch import nn
 
 import fuseline
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Correlate, Sweep
 from fuseline.ir.program import Launch

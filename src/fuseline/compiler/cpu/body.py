@@ -273,3 +273,4 @@ def _apply(code: Code, function: Function, first: Register, *rest: Register) -> 
             return code.multiply_add(first, *rest)
         case Function.SELECT:
             return code.select(first, *rest)
+    raise NotImplementedError(f"the CPU's kernels have no {function.value}")

@@ -1,7 +1,8 @@
 """Runs generated kernels on PyTorch's own threads."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -10,15 +11,43 @@ import torch
 from fuseline.compiler.cpu.cache import cached
 from fuseline.compiler.cpu.generate import generate
 from fuseline.compiler.cpu.jit import Executable, compile_object, host
+from fuseline.compiler.cpu.pool import pool
 from fuseline.compiler.cpu.task import Context
+from fuseline.ir.graph import Value
 from fuseline.ir.kernels import Kernel
-from fuseline.perf.machine import Target
+from fuseline.ir.program import Launch
+from fuseline.perf.machine import Machine, Target
 from fuseline.settings import read_settings
 from fuseline.version import VERSION
 
 # Draws from the task counter for each thread: enough to even out a slow core, few enough that
 # neighbouring boxes, which share their halos, mostly stay on one core.
 DRAWS_PER_THREAD = 16
+
+
+class CpuKernels:
+    alignment = 1
+
+    def __init__(self, launches: Sequence[Launch], machine: Machine) -> None:
+        self.device = machine.device
+        self._kernels = {launch: compiled_kernel(launch.kernel, machine.target) for launch in launches}
+        self._scratch_floats = max((kernel.scratch_floats for kernel in self._kernels.values()), default=0)
+
+    @contextmanager
+    def launcher(self) -> Iterator[Callable[[Launch, dict[Value, torch.Tensor]], None]]:
+        threads = torch.get_num_threads()
+        scratch = pool.empty((threads * self._scratch_floats,), (1,), torch.float32)
+
+        def run(launch: Launch, tensors: dict[Value, torch.Tensor]) -> None:
+            for value in launch.outputs:
+                tensors[value] = pool.empty(value.shape, value.strides or (), value.dtype)
+            pointers = [tensors[value].data_ptr() for value in launch.arguments]
+            self._kernels[launch](pointers, launch.batch, launch.tasks, threads, scratch.data_ptr())
+
+        yield run
+
+    def wait(self) -> None:
+        """A launch has already finished when it returns."""
 
 
 class CompiledKernel:

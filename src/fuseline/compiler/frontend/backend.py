@@ -11,13 +11,20 @@ import torch
 from torch import fx
 
 from fuseline import torch_internals
-from fuseline.compiler.cpu.runner import Runner, record
-from fuseline.compiler.driver import compile_graph, current_options
+from fuseline.compiler.driver import (
+    CompiledGraph,
+    NoKernelsError,
+    compile_graph,
+    current_options,
+    first_accelerator,
+    why_no_kernels,
+)
 from fuseline.compiler.frontend.lowering import DeclinedError, Lowering
 from fuseline.compiler.frontend.rules import RULES
 from fuseline.compiler.frontend.substitutions import substitute_norms
 from fuseline.compiler.frontend.symbolic import PerSignature, is_symbolic
-from fuseline.ir.graph import External, Value
+from fuseline.compiler.runner import Runner, record
+from fuseline.ir.graph import External, Graph, Value
 from fuseline.ir.program import Fallback
 
 _RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
@@ -35,12 +42,24 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
         return lambda *arguments: run(list(arguments))
 
 
-def _compile_inference(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+def _compile(module: fx.GraphModule, forward_outputs: int | None) -> tuple[Graph, CompiledGraph]:
+    device = first_accelerator(torch_internals.tree_leaves([node.meta.get("val") for node in module.graph.nodes]))
+    if reason := why_no_kernels(device):
+        raise DeclinedError(reason)
+    options = current_options(device=device)
+    graph = Lowering(module, RULES, options).lower(forward_outputs)
     try:
-        graph = Lowering(module, RULES, current_options()).lower(forward_outputs=None)
+        return graph, compile_graph(graph, options)
+    except NoKernelsError as error:
+        raise DeclinedError(str(error)) from error
+
+
+def _compile_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    try:
+        _, compiled = _compile(module, forward_outputs=None)
     except DeclinedError as declined:
         return _left_to_pytorch(module, str(declined))
-    return torch_internals.boxed(compile_graph(graph, current_options()).forward)
+    return torch_internals.boxed(compiled.forward)
 
 
 def _compile_half(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -69,20 +88,21 @@ def _partition(
     placeholders = joint.graph.find_nodes(op="placeholder")
     results = torch_internals.tree_leaves(joint.graph.output_node().args)
     try:
-        graph = Lowering(joint, RULES, current_options()).lower(num_fwd_outputs)
+        graph, compiled = _compile(joint, num_fwd_outputs)
     except DeclinedError as declined:
         halves = torch_internals.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
         for half in halves:
             half.meta[_REASON] = str(declined)
         return halves
-    compiled = compile_graph(graph, current_options())
     values = (*graph.inputs, *graph.output_gradients, *graph.outputs, *graph.input_gradients)
     pairs = zip(values, (*placeholders, *results), strict=True)
     examples = {value: node.meta["val"] for value, node in pairs if value is not None}
     for value in compiled.plan.saved:
         if value not in examples:
             like = placeholders[0].meta["val"]
-            examples[value] = like.new_empty_strided(value.shape, value.strides, dtype=value.dtype)
+            examples[value] = like.new_empty_strided(
+                value.shape, value.strides, dtype=value.dtype, device=compiled.device
+            )
     return _as_module(compiled.forward, examples), _as_module(compiled.backward, examples)
 
 

@@ -11,8 +11,8 @@ from torch.overrides import handle_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fuseline import torch_internals
-from fuseline.compiler.cpu.runner import Event, recording
 from fuseline.compiler.frontend.backend import backend
+from fuseline.compiler.runner import Event, recording
 from fuseline.ir.kernels import Correlate
 from fuseline.ir.program import Fallback, Launch
 

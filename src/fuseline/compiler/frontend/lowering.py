@@ -34,7 +34,7 @@ class Lowering:
         self.node: fx.Node
         """The one being lowered."""
         self.statistics: dict[fx.Node, Statistics] = {}
-        """Of each group norm, for its backward."""
+        """Of each norm, for its backward."""
         self.channel_sums: dict[Value, Value] = {}
         """Sums over batch and voxels that are known without adding anything up."""
         self._fields: dict[fx.Node, Fields] = {}
@@ -44,7 +44,7 @@ class Lowering:
     def field(self, node: fx.Node, rank: int | None = None) -> Value:
         """The node as a field, broadcast to `rank` axes."""
         example = example_of(node)
-        _require_field(example)
+        self._require_field(example)
         shape = as_field((1,) * (0 if rank is None else rank - example.dim()) + tuple(example.shape))
         known = self._fields.get(node)
         if isinstance(known, Value) and known.shape == shape:
@@ -138,11 +138,26 @@ class Lowering:
         if node.target not in self.rules:
             raise DeclinedError("there is no kernel for this operator")
         fields = self.rules[node.target](self, *node.args, **node.kwargs)
-        examples = torch_internals.tree_leaves(node.meta["val"])
-        for field, example in zip([fields] if isinstance(fields, Value) else fields, examples, strict=True):
-            if field is not None and example is not None:
-                _require_field(example)
-        return fields
+        if isinstance(fields, Value):
+            return self._as_result(fields, example_of(node))
+        pairs = zip(fields, node.meta["val"], strict=True)
+        return [field and (None if example is None else self._as_result(field, example)) for field, example in pairs]
+
+    def _as_result(self, field: Value, example: torch.Tensor) -> Value:
+        """Rounding where eager does keeps a value the same, whether it is stored or evaluated again."""
+        self._require_field(example)
+        return self.builder.cast(field, example.dtype)
+
+    def _require_field(self, example: torch.Tensor) -> None:
+        machine = self.options.machine
+        if example.device != machine.device:
+            raise DeclinedError(f"the kernels run on {machine.device}, and a tensor is on {example.device}")
+        if example.dtype not in machine.target.dtypes:
+            names = " or ".join(str(dtype).removeprefix("torch.") for dtype in machine.target.dtypes)
+            raise DeclinedError(f"the kernels take {names}, and a tensor is {example.dtype}")
+        if example.dim() > RANK or example.numel() == 0:
+            shape = tuple(example.shape)
+            raise DeclinedError(f"the kernels take one to five axes, none empty, and a tensor is {shape}")
 
     def _fall_back(self, node: fx.Node, reason: str) -> None:
         constants = {source: self._attribute(source) for source in node.all_input_nodes if source.op == "get_attr"}
@@ -190,15 +205,6 @@ def _operator_name(node: fx.Node) -> str:
 
 def _is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
-
-
-def _require_field(example: torch.Tensor) -> None:
-    if example.device.type != "cpu":
-        raise DeclinedError(f"the kernels run on the CPU, and a tensor is on {example.device}")
-    if example.dtype != torch.float32:
-        raise DeclinedError(f"the kernels take float32, and a tensor is {example.dtype}")
-    if example.dim() > RANK or example.numel() == 0:
-        raise DeclinedError(f"the kernels take one to five axes, none empty, and a tensor is {tuple(example.shape)}")
 
 
 def _require_static(node: fx.Node) -> None:

@@ -56,6 +56,7 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Fields:
+    _require_cpu(lowering)
     filters, shape = lowering.field(weight), lowering.result_shape
     window = _window(filters, stride, padding, dilation, groups, len(shape))
     _require_gain(lowering, window, [(lowering.field(x).shape, as_field(shape), transposed, False)])
@@ -78,6 +79,7 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> Fields:
+    _require_cpu(lowering)
     builder, filters = lowering.builder, lowering.field(weight)
     window = _window(filters, stride, padding, dilation, groups, example_of(x).dim())
     incoming, source = lowering.field(gradient), lowering.field(x)
@@ -89,6 +91,11 @@ def convolution_backward(
     weight_gradient = builder.weight_gradient(*((incoming, source) if transposed else (source, incoming)), window)
     results = builder.convolve(incoming, filters, window, not transposed, source.shape), weight_gradient, bias_gradient
     return _only(wanted, results)
+
+
+def _require_cpu(lowering: Lowering) -> None:
+    if lowering.options.machine.target.is_gpu:
+        raise DeclinedError("on a GPU, convolutions stay with cuDNN")
 
 
 def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, Shape, bool, bool]]) -> None:
@@ -110,7 +117,16 @@ def _only(wanted: list[bool], results: Sequence[Value]) -> Fields:
 
 def _normalized(lowering: Lowering, x: Node, statistics: Statistics, weight: Node | None, bias: Node | None) -> Value:
     scale, shift = lowering.optional_field(weight), lowering.optional_field(bias)
-    return normalization.normalize(lowering.builder, lowering.field(x), statistics, scale, shift)
+    result = normalization.normalize(lowering.builder, lowering.field(x), statistics, scale, shift)
+    lowering.statistics[lowering.node] = statistics
+    return result
+
+
+def _statistics_behind(lowering: Lowering, mean: Node) -> Statistics | None:
+    """PyTorch's may be rounded, or have a number for each group where ours have one for each channel."""
+    while mean not in lowering.statistics and (mean.target in _ALIASES or mean.target is operator.getitem):
+        mean = mean.all_input_nodes[0]
+    return lowering.statistics.get(mean)
 
 
 @lowers(aten._native_batch_norm_legit.no_stats)
@@ -175,7 +191,9 @@ def batch_norm_backward(
 ) -> Fields:
     field = lowering.field
     if training:
-        statistics = Statistics(field(mean), field(inverse_deviation), BATCH_SCOPE)
+        statistics = _statistics_behind(lowering, mean) or Statistics(
+            field(mean), field(inverse_deviation), BATCH_SCOPE
+        )
     else:
         statistics = normalization.from_running(lowering.builder, field(running_mean), field(running_variance), epsilon)
     return _only(wanted, _norm_gradients(lowering, gradient, x, statistics, weight))
@@ -194,9 +212,7 @@ def group_norm(
     epsilon: float,
 ) -> Fields:
     statistics = normalization.measure(lowering.builder, lowering.field(x), Scope(False, channels // groups), epsilon)
-    result = _normalized(lowering, x, statistics, weight, bias)
-    lowering.statistics[lowering.node] = statistics
-    return [result, None, None]
+    return [_normalized(lowering, x, statistics, weight, bias), None, None]
 
 
 @lowers(aten.native_group_norm_backward.default)
@@ -213,12 +229,9 @@ def group_norm_backward(
     groups: int,
     wanted: list[bool],
 ) -> Fields:
-    # PyTorch's statistics have a number for each group and ours one for each channel, so find ours again.
-    while mean not in lowering.statistics and (mean.target in _ALIASES or mean.target is operator.getitem):
-        mean = mean.all_input_nodes[0]
-    if mean not in lowering.statistics:
+    if (statistics := _statistics_behind(lowering, mean)) is None:
         raise DeclinedError("its forward pass was left to PyTorch")
-    return _only(wanted, _norm_gradients(lowering, gradient, x, lowering.statistics[mean], weight))
+    return _only(wanted, _norm_gradients(lowering, gradient, x, statistics, weight))
 
 
 def _norm_gradients(
@@ -261,8 +274,9 @@ lowers(aten.div.Tensor, aten.div.Scalar)(_arithmetic(Function.DIVIDE))
 lowers(aten.neg.default)(_arithmetic(Function.NEGATE))
 
 
-@lowers(aten.clone.default)
-def clone(lowering: Lowering, x: Node, memory_format: Any = None) -> Fields:
+@lowers(aten.clone.default, aten._to_copy.default)
+def clone(lowering: Lowering, x: Node, **_: Any) -> Fields:
+    """Every result gets its dtype and layout from the trace, so a conversion has nothing more to do."""
     field = lowering.any_field(x)
     # Our own values never change, so they need no copy. PyTorch's might, which may be why it is cloned.
     return field if field.strides is None else lowering.builder.apply(Function.COPY, field)

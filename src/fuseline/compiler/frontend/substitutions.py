@@ -7,6 +7,8 @@ from torch import fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fuseline.compiler.driver import current_options, why_no_kernels
+
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -47,14 +49,20 @@ def _instance_norm(
     eps: float = 1e-5,
 ) -> torch.Tensor:
     """PyTorch traces instance norm as a batch norm between two reshapes, which would rule out channels-last."""
-    if input.is_cpu and input.dtype == torch.float32 and input.numel():
+    if input.numel() and _has_kernels(input):
         if not use_input_stats:
             return functional.batch_norm(
                 input, running_mean, running_var, weight, bias, False, momentum, eps
             ).contiguous()
         if running_mean is None and running_var is None:
-            return torch.group_norm(input, input.shape[1], weight, bias, eps).contiguous()
+            # Group norm takes no mixed dtypes, and autocast would widen its result.
+            wide = [None if tensor is None else tensor.float() for tensor in (weight, bias)]
+            return torch.group_norm(input.float(), input.shape[1], wide[0], wide[1], eps).to(input.dtype).contiguous()
     return functional.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def _has_kernels(x: torch.Tensor) -> bool:
+    return not why_no_kernels(x.device) and x.dtype in current_options(device=x.device).machine.target.dtypes
 
 
 _SUBSTITUTES: dict[Any, Any] = {functional.instance_norm: _instance_norm, functional.batch_norm: _batch_norm}

@@ -7,7 +7,7 @@ from fuseline.compiler.plan.expressions import Expression, Expressions
 from fuseline.ir.graph import Convolve, Elementwise, Graph, Node, Reduce, Shape, Statistic, Value, View
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import FLOAT_BYTES, Work
+from fuseline.perf.work import Work
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ def fuse(graph: Graph, stored: Set[Value], machine: Machine) -> list[Group]:
                 ]
                 # Joining an earlier, unrelated kernel would save a launch but keep the result alive for longer.
                 if shared or place == len(groups) - 1:
-                    work = Work(memory_bytes=FLOAT_BYTES * sum(leaf.elements for leaf in shared))
+                    work = Work(memory_bytes=sum(leaf.stored_bytes for leaf in shared))
                     savings[place] = seconds(work, machine)
         place = max(savings, key=savings.__getitem__, default=len(groups))
         if place == len(groups):

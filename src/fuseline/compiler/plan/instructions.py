@@ -37,7 +37,6 @@ from fuseline.ir.tiling import describe_convolution
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
 from fuseline.perf.schedule import Scheduler
-from fuseline.perf.work import FLOAT_BYTES
 
 
 class InstructionWriter:
@@ -103,9 +102,13 @@ class InstructionWriter:
                 self._place(value)
         settled = [self._placements[v].strides for v in (*group.reads, *group.stores) if v in self._placements]
         walk = choose_walk(shape, settled, self.machine)
-        box, channel_block = walk.box(self.machine)
+        if self.machine.target.is_gpu:
+            per_sample = any(self._is_per_sample(*statistic) for statistic in group.statistics)
+            box, channel_block = walk.gpu_box(self.machine, settled, bool(group.statistics), per_sample)
+        else:
+            box, channel_block = walk.box(self.machine)
         kernel = Sweep(shape[CHANNEL], walk.extent, box, channel_block, walk.vector_axis, ())
-        moved = FLOAT_BYTES * sum(v.elements for v in (*group.reads, *group.stores) if not v.is_mask)
+        moved = sum(value.stored_bytes for value in (*group.reads, *group.stores))
         streams = moved > self.machine.level3_bytes
         writer = BodyWriter(self.expressions, self._placements, Signature(), walk.restride, streams)
         body, outputs = self._epilogue(group, writer, walk, box[0], kernel.boxes_per_sample)
@@ -120,10 +123,7 @@ class InstructionWriter:
         outputs = [self._place(value, walk).buffer for value in stores]
         partials = []
         for operand, statistic in group.statistics:
-            operations = [user.operation for user in self.graph.users[operand]]
-            per_sample = any(
-                isinstance(o, Reduce) and o.statistic is statistic and not o.over_batch for o in operations
-            )
+            per_sample = self._is_per_sample(operand, statistic)
             samples = 1 if per_sample else samples_per_box
             sizes = (ceil_divide(shape[BATCH], samples), boxes_per_sample, statistic.partials, shape[CHANNEL])
             buffer = self._buffer(sizes, torch.float64)
@@ -132,6 +132,10 @@ class InstructionWriter:
             self._merges[operand, statistic] = buffer, merge
             outputs.append(buffer)
         return writer.epilogue((0, *(group.breaks or ()), shape[CHANNEL]), anchor, stores, partials), outputs
+
+    def _is_per_sample(self, operand: Value, statistic: Statistic) -> bool:
+        operations = (user.operation for user in self.graph.users[operand])
+        return any(isinstance(o, Reduce) and o.statistic is statistic and not o.over_batch for o in operations)
 
     def _merge(self, node: Node, operation: Reduce) -> None:
         parts, kernel = self._merges[node.inputs[0], operation.statistic]

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 
 from fuseline.compiler.plan.expressions import Expression, Expressions
+from fuseline.compiler.plan.sweeps import GPU_ROUNDS
 from fuseline.ir.graph import (
     CHANNEL,
     DEPTH,
@@ -24,7 +25,7 @@ from fuseline.ir.graph import (
 from fuseline.ir.layout import ceil_divide
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import FLOAT_BYTES, Work
+from fuseline.perf.work import Work
 
 # A convolution's prologue also runs on each box's halo; boxes have about this many voxels for each of their own.
 HALO = 1.5
@@ -149,7 +150,7 @@ class _Judge:
         moved = gathered = 0.0
         for leaf in leaves:
             elements = min(leaf.elements, value.elements)
-            moved += elements / 8 if leaf.is_mask else elements * FLOAT_BYTES
+            moved += leaf.stored_bytes * elements / leaf.elements
             if leaf.strides and leaf.strides[CHANNEL] > 1 and self._is_for_convolution(value):
                 gathered += elements
         return seconds(Work(memory_bytes=moved, converted_numbers=gathered), self.machine)
@@ -159,8 +160,11 @@ class _Judge:
 
     def _evaluation(self, expression: Expression, value: Value) -> float:
         lanes, instructions = self.machine.target.lanes, 0
+        voxels = value.elements // value.shape[CHANNEL]
+        # On a GPU each thread evaluates them for itself, once in all its rounds.
+        repeats = max(BOXES, voxels // GPU_ROUNDS) if self.machine.target.is_gpu else BOXES
         for node in expression.nodes:
             shape = node.output.shape
-            places = value.elements // value.shape[CHANNEL] if max(shape[DEPTH:]) > 1 else BOXES
+            places = voxels if max(shape[DEPTH:]) > 1 else repeats
             instructions += 0 if isinstance(node.operation, Constant) else places * ceil_divide(shape[CHANNEL], lanes)
         return seconds(Work(pointwise_vectors=instructions), self.machine)

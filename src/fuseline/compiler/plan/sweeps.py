@@ -5,13 +5,19 @@ from dataclasses import dataclass
 from math import prod
 
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, WIDTH, Shape
-from fuseline.ir.layout import ceil_divide, round_up, voxel_stride
+from fuseline.ir.kernels import GPU_TILE
+from fuseline.ir.layout import ceil_divide, next_power_of_two, round_up, voxel_stride
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work
 
 # Numbers in a task: long runs for the prefetchers, but short enough to give each thread some of a small field.
 LARGEST_TASK, SMALLEST_TASK = 1 << 17, 1 << 13
+# Tiles in a GPU's task. One that sums has more to do at its end, and so takes more. On an H200, halving or
+# doubling either number moves the fused batch norm by 1% in float32.
+GPU_ROUNDS, GPU_SUMMING_ROUNDS = 2, 32
+# Tasks for each multiprocessor, below which they are made smaller.
+GPU_TASKS = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,28 @@ class Walk:
             return (room, *reversed(sizes)), round_up(channels, lanes)
         block = min(channels, room)
         return (max(1, room // channels), sizes[2], sizes[1], round_up(sizes[0], lanes)), block
+
+    def gpu_box(self, machine: Machine, fixed: Sequence[Shape], sums: bool, per_sample: bool) -> tuple[Shape, int]:
+        """As `box`. A task goes through it in tiles of all its channels, whose number is a power of two."""
+        channels, lanes = self.shape[CHANNEL], machine.target.lanes
+        lengths = [1 if per_sample else next_power_of_two(self.shape[BATCH]), *self.extent]
+        if self.vector_axis == CHANNEL:
+            # Rows of at least a cache line, and of a size that divides the channels if there is one.
+            block = next((size for size in (128, 64) if channels % size == 0), 32)
+            block = min(block, next_power_of_two(round_up(channels, lanes)))
+        else:
+            lengths[-1] = round_up(lengths[-1], lanes)
+            transposes = any(strides[CHANNEL] == 1 and any(strides[DEPTH:]) for strides in fixed)
+            block = max(32 if transposes else 1, GPU_TILE // next_power_of_two(prod(lengths[1:])))
+            block = min(block, next_power_of_two(channels))
+        rounds = GPU_SUMMING_ROUNDS if sums else GPU_ROUNDS
+        while rounds > 1 and prod(self.shape) < rounds * GPU_TILE * GPU_TASKS * machine.threads:
+            rounds //= 2
+        room, sizes = rounds * GPU_TILE // block, []
+        for length in reversed(lengths):
+            sizes.append(min(length, room))
+            room //= sizes[-1]
+        return tuple(reversed(sizes)), block
 
 
 def choose_walk(shape: Shape, fixed: Sequence[Shape], machine: Machine) -> Walk:

@@ -1,5 +1,7 @@
 """Pointwise kernels: broadcasting, any strides, channel pieces and reductions."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, strategies
@@ -7,10 +9,11 @@ from support import Function, assert_matches_float64, channel_counts, channels_l
 from torch import nn
 
 import fuseline
-from fuseline.ir.kernels import Sweep
+from fuseline.compiler.plan import sweeps
+from fuseline.ir.kernels import GPU_TILE, Sweep
 from fuseline.perf import machine
 
-pytestmark = pytest.mark.usefixtures("guarded_buffers")
+pytestmark = pytest.mark.usefixtures("back_end", "guarded_buffers")
 
 LAYOUTS = [
     torch.Tensor.contiguous,
@@ -45,13 +48,18 @@ def test_concatenated_pieces_through_a_norm(pieces, extent, layout, mean_axes, t
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize("shape", [(2, 32, 24, 32, 48), (2, 17, 23, 31, 47)])
-def test_large_fields_with_stores_that_bypass_the_cache(shape, layout, monkeypatch):
+@pytest.mark.parametrize("shape", [(2, 32, 4, 16, 48), (2, 17, 5, 13, 47)])
+def test_fields_that_are_planned_as_large_ones(shape, layout, back_end, monkeypatch):
+    """The CPU's stores then bypass the cache, and a GPU's tasks take many rounds."""
     level1, level2, _ = machine.cache_bytes()
     monkeypatch.setattr(machine, "cache_bytes", lambda: (level1, level2, 1))
+    monkeypatch.setattr(sweeps, "GPU_TASKS", 0)
     model = Function(lambda self, x: torch.relu(self.norm(x)), norm=nn.BatchNorm3d(shape[1]))
-    ran = assert_matches_float64(model, layout(torch.randn(shape)))
-    assert any(store.access.streamed for sweep in ran.kernels(Sweep) for store in sweep.body[0].stores)
+    kernels = assert_matches_float64(model, layout(torch.randn(shape))).kernels(Sweep)
+    if back_end == "cpu":
+        assert any(store.access.streamed for sweep in kernels for store in sweep.body[0].stores)
+    else:
+        assert any(math.prod(sweep.box) * sweep.channel_block > 2 * GPU_TILE for sweep in kernels)
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.2)])

@@ -15,10 +15,10 @@ from support import (
 from torch import nn
 
 import fuseline
-from fuseline.compiler.cpu.runner import recording
+from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Merge
 
-pytestmark = pytest.mark.usefixtures("guarded_buffers")
+pytestmark = pytest.mark.usefixtures("back_end", "guarded_buffers")
 
 BATCH_NORMS = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 INSTANCE_NORMS = {1: nn.InstanceNorm1d, 2: nn.InstanceNorm2d, 3: nn.InstanceNorm3d}

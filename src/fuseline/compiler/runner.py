@@ -2,18 +2,29 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from fuseline.compiler.cpu.launch import compiled_kernel
-from fuseline.compiler.cpu.pool import pool
 from fuseline.ir.graph import Value
 from fuseline.ir.layout import significant
-from fuseline.ir.program import Instruction, Launch, Program
-from fuseline.perf.machine import Target
+from fuseline.ir.program import Fallback, Instruction, Launch, Program
+
+
+class Kernels(Protocol):
+    """What a back end makes of a program's launches."""
+
+    device: torch.device
+    alignment: int
+    """The bytes of which each tensor's address must be a multiple."""
+
+    def launcher(self) -> AbstractContextManager[Callable[[Launch, dict[Value, Any]], None]]:
+        """For one run of the program: a function that adds a launch's outputs to the tensors, and fills them."""
+
+    def wait(self) -> None:
+        """Returns when the device has done all that it was given."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +64,9 @@ def record(instruction: Instruction, seconds: float, tensors: Mapping[Value, Any
 class Runner:
     """Holds no state between calls, so several threads may call it at once."""
 
-    def __init__(self, program: Program, target: Target) -> None:
-        self.program = program
-        launches = [instruction for instruction in program.instructions if isinstance(instruction, Launch)]
-        self._kernels = {launch: compiled_kernel(launch.kernel, target) for launch in launches}
-        self._scratch_floats = max((kernel.scratch_floats for kernel in self._kernels.values()), default=0)
-        self._read_by_kernels = {value for launch in launches for value in launch.inputs}
+    def __init__(self, program: Program, kernels: Kernels) -> None:
+        self.program, self._kernels = program, kernels
+        self._read_by_kernels = {value for launch in program.launches for value in launch.inputs}
         last_use = {value: i for i in program.instructions for value in (*i.inputs, *i.outputs)}
         self._released: dict[Instruction, list[Value]] = {instruction: [] for instruction in program.instructions}
         results = set(program.outputs)
@@ -70,43 +78,44 @@ class Runner:
         """Empties `arguments`, so that backward can free what was saved as it goes."""
         tensors = {value: self._conform(value, a) for value, a in zip(self.program.inputs, arguments, strict=True)}
         arguments.clear()
-        threads = torch.get_num_threads()
-        scratch = pool.empty((threads * self._scratch_floats,), (1,), torch.float32)
-        for instruction, released in self._released.items():
-            start = time.perf_counter()
-            self._run(instruction, tensors, threads, scratch.data_ptr())
-            if _observers:
-                record(instruction, time.perf_counter() - start, tensors)
-            for value in released:
-                del tensors[value]
+        observed = bool(_observers)
+        with self._kernels.launcher() as launch:
+            for instruction, released in self._released.items():
+                if observed:
+                    self._kernels.wait()
+                    start = time.perf_counter()
+                if isinstance(instruction, Launch):
+                    launch(instruction, tensors)
+                else:
+                    self._fall_back(instruction, tensors)
+                if observed:
+                    self._kernels.wait()
+                    record(instruction, time.perf_counter() - start, tensors)
+                for value in released:
+                    del tensors[value]
         return [None if value is None else tensors[value] for value in self.program.outputs]
 
-    def _run(self, instruction: Instruction, tensors: dict[Value, Any], threads: int, scratch: int) -> None:
-        if isinstance(instruction, Launch):
-            for value in instruction.outputs:
-                tensors[value] = pool.empty(value.shape, value.strides or (), value.dtype)
-            pointers = [tensors[value].data_ptr() for value in instruction.arguments]
-            self._kernels[instruction](pointers, instruction.batch, instruction.tasks, threads, scratch)
-        else:
-            results = instruction.operation.call(*[tensors[value] for value in instruction.inputs])
-            for value, result in zip(instruction.outputs, results, strict=True):
-                tensors[value] = self._conform(value, result)
+    def _fall_back(self, instruction: Fallback, tensors: dict[Value, Any]) -> None:
+        results = instruction.operation.call(*[tensors[value] for value in instruction.inputs])
+        for value, result in zip(instruction.outputs, results, strict=True):
+            tensors[value] = self._conform(value, result)
 
     def _conform(self, value: Value, tensor: Any) -> Any:
         """Kernels have their strides built in, and PyTorch does not always deliver the ones that it traced."""
         if value not in self._read_by_kernels:
             return tensor
-        if tensor.shape != value.shape or tensor.dtype != value.dtype or not tensor.is_cpu:
+        device, alignment = self._kernels.device, self._kernels.alignment
+        if tensor.shape != value.shape or tensor.dtype != value.dtype or tensor.device != device:
             raise RuntimeError(
-                f"a kernel planned for {value.dtype} {value.shape} on the CPU got {tensor.dtype} "
+                f"a kernel planned for {value.dtype} {value.shape} on {device} got {tensor.dtype} "
                 f"{tuple(tensor.shape)} on {tensor.device}; run this model without Fuseline"
             )
         strides, actual = value.strides or (), tensor.stride()
         same_layout = actual == strides or significant(value.shape, actual) == significant(value.shape, strides)
         # Lazily negated tensors and lazy zeros do not hold their numbers in memory.
-        if same_layout and not tensor.is_neg() and _address(tensor):
+        if same_layout and not tensor.is_neg() and (address := _address(tensor)) and address % alignment == 0:
             return tensor
-        copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device="cpu")
+        copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=device)
         once = tuple(slice(None) if stride else slice(1) for stride in strides)
         copy[once] = tensor[once]
         return copy

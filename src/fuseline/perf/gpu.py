@@ -1,0 +1,59 @@
+"""An NVIDIA GPU as the planner sees it. Its speeds follow from what the driver reports, with no timing."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from fuseline.perf.machine import CPU, Machine, Target
+from fuseline.perf.profile import BUILT_IN, Ceilings, Profile
+
+MASK_BITS, REGISTERS = 8, 255
+# Measured on an H200: a copy's share of the memory bus, and a launch from Python.
+BUS_EFFICIENCY, LAUNCH_SECONDS = 0.88, 3e-5
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int
+    """As in sm_90."""
+    multiprocessors: int
+    level2_bytes: int
+    hertz: float
+    bus_bytes_per_second: float
+
+
+@cache
+def gpu_machine(device: torch.device) -> Machine:
+    found = torch.cuda.get_device_properties(device)
+    # Clock rates come in kilohertz, and memory moves data on both edges.
+    bus = 2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8
+    capability = 10 * found.major + found.minor
+    card = Card(capability, found.multi_processor_count, found.L2_cache_size, found.clock_rate * 1e3, bus)
+    return _describe(card, device)
+
+
+def _describe(card: Card, device: torch.device) -> Machine:
+    """A multiprocessor takes a thread's place, so unit times and ceilings are for one of them."""
+    numbers_per_second = card.hertz * (64 if card.capability == 80 else 128)
+    ceilings = Ceilings(2 * numbers_per_second, BUS_EFFICIENCY * card.bus_bytes_per_second / card.multiprocessors)
+    byte = 1 / ceilings.bytes_per_second
+    units = BUILT_IN.unit_seconds._replace(
+        pointwise_vectors=MASK_BITS / numbers_per_second,
+        gathered_numbers=1 / card.hertz,
+        # Shared memory does the transposing.
+        converted_numbers=byte,
+        level2_bytes=byte / 2,
+        memory_bytes=byte,
+        swept_bytes=byte,
+        tasks=1 / card.hertz,
+        launches=LAUNCH_SECONDS,
+    )
+    target = Target(f"sm_{card.capability}", MASK_BITS, REGISTERS)
+    share = card.level2_bytes // card.multiprocessors
+    profile = Profile(units, ceilings, BUILT_IN.scores)
+    return Machine(target, card.multiprocessors, 128 << 10, share, card.level2_bytes, profile, device)
+
+
+STAND_INS = {"sm_90": _describe(Card(90, 132, 50 << 20, 1.98e9, 3.35e12), CPU)}
+"""An H100, whose kernels Triton's interpreter runs on CPU tensors."""
