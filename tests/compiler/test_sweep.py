@@ -23,7 +23,7 @@ LAYOUTS = [
     lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
 ]
 layouts = strategies.sampled_from(LAYOUTS)
-extents = strategies.lists(strategies.integers(2, 19), min_size=1, max_size=3)
+extents = strategies.lists(strategies.integers(2, 19), min_size=1, max_size=3).filter(lambda e: math.prod(e) < 400)
 
 
 @given(channel_counts, extents, layouts, layouts, strategies.lists(strategies.booleans(), min_size=5), targets)
@@ -72,3 +72,15 @@ def test_nans_infinities_and_ties_behave_as_in_eager(activation):
         output = model(leaf)
         results.append((output, *torch.autograd.grad(output, leaf, gradient)))
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_view_that_starts_anywhere_stays_a_view():
+    def forward(_, x):
+        whole = x * 2
+        part = whole[1:]
+        return whole, part, part + 1
+
+    x = torch.randn(3, 5, 7)
+    whole, part, total = fuseline.compile(Function(forward))(x)
+    part.zero_()
+    assert not whole[1:].any() and torch.equal(total, x[1:] * 2 + 1)

@@ -17,8 +17,6 @@ class Kernels(Protocol):
     """What a back end makes of a program's launches."""
 
     device: torch.device
-    alignment: int
-    """The bytes of which each tensor's address must be a multiple."""
 
     def launcher(self) -> AbstractContextManager[Callable[[Launch, dict[Value, Any]], None]]:
         """For one run of the program: a function that adds a launch's outputs to the tensors, and fills them."""
@@ -104,7 +102,7 @@ class Runner:
         """Kernels have their strides built in, and PyTorch does not always deliver the ones that it traced."""
         if value not in self._read_by_kernels:
             return tensor
-        device, alignment = self._kernels.device, self._kernels.alignment
+        device = self._kernels.device
         if tensor.shape != value.shape or tensor.dtype != value.dtype or tensor.device != device:
             raise RuntimeError(
                 f"a kernel planned for {value.dtype} {value.shape} on {device} got {tensor.dtype} "
@@ -113,7 +111,7 @@ class Runner:
         strides, actual = value.strides or (), tensor.stride()
         same_layout = actual == strides or significant(value.shape, actual) == significant(value.shape, strides)
         # Lazily negated tensors and lazy zeros do not hold their numbers in memory.
-        if same_layout and not tensor.is_neg() and (address := _address(tensor)) and address % alignment == 0:
+        if same_layout and not tensor.is_neg() and _address(tensor):
             return tensor
         copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=device)
         once = tuple(slice(None) if stride else slice(1) for stride in strides)

@@ -23,13 +23,16 @@ class Card:
     bus_bytes_per_second: float
 
 
+H100 = Card(90, 132, 50 << 20, 1.98e9, 3.35e12)
+
+
 @cache
 def gpu_machine(device: torch.device) -> Machine:
     found = torch.cuda.get_device_properties(device)
-    # Clock rates come in kilohertz, and memory moves data on both edges.
-    bus = 2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8
+    # Clock rates come in kilohertz, and memory moves data on both edges. Some drivers report none.
+    bus = 2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 or H100.bus_bytes_per_second
     capability = 10 * found.major + found.minor
-    card = Card(capability, found.multi_processor_count, found.L2_cache_size, found.clock_rate * 1e3, bus)
+    card = Card(capability, found.multi_processor_count, found.L2_cache_size, found.clock_rate * 1e3 or H100.hertz, bus)
     return _describe(card, device)
 
 
@@ -55,5 +58,5 @@ def _describe(card: Card, device: torch.device) -> Machine:
     return Machine(target, card.multiprocessors, 128 << 10, share, card.level2_bytes, profile, device)
 
 
-STAND_INS = {"sm_90": _describe(Card(90, 132, 50 << 20, 1.98e9, 3.35e12), CPU)}
+STAND_INS = {"sm_90": _describe(H100, CPU)}
 """An H100, whose kernels Triton's interpreter runs on CPU tensors."""

@@ -32,7 +32,7 @@ class Block(nn.Module):
 
 def describe(launch, shape, target):
     dtypes = [value.dtype for value in launch.arguments]
-    compiled = compile_source(generate(launch.kernel, len(dtypes)), dtypes, target)
+    compiled = compile_source(generate(launch.kernel, len(dtypes)), dtypes, [True] * len(dtypes), target)
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiled.asm["cubin"])
         file.flush()

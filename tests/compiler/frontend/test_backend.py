@@ -213,3 +213,15 @@ def test_batched_gradients_fail_clearly():
     y = fuseline.compile(block())(x)
     with pytest.raises(RuntimeError, match="one at a time"):
         torch.autograd.grad(y, x, torch.randn(4, *y.shape), is_grads_batched=True)
+
+
+def test_a_tensor_on_another_device_leaves_the_cpus_work_to_our_kernels():
+    model, x = fuseline.compile(Function(lambda _, x, other: (x * 2 + 1, other + 1))), torch.randn(2, 3)
+    with recording() as events:
+        result, _ = model(x, x.to("meta"))
+    assert torch.equal(result, x * 2 + 1) and Ran(events).kernels() and list(Ran(events).fallbacks) == ["aten.add"]
+
+
+def test_instance_norm_rejects_what_eager_rejects():
+    with pytest.raises(RuntimeError, match="mixed dtype"):
+        fuseline.compile(nn.InstanceNorm1d(5, affine=True, dtype=torch.float64))(torch.randn(2, 5, 7))

@@ -26,8 +26,6 @@ DRAWS_PER_THREAD = 16
 
 
 class CpuKernels:
-    alignment = 1
-
     def __init__(self, launches: Sequence[Launch], machine: Machine) -> None:
         self.device = machine.device
         self._kernels = {launch: compiled_kernel(launch.kernel, machine.target) for launch in launches}

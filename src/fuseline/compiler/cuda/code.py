@@ -7,6 +7,7 @@ from itertools import count
 ENTRY = "kernel"
 
 Index = str | int
+"""A variable's name, or zero along an axis that has only one position."""
 
 
 class Code:

@@ -5,7 +5,7 @@ import linecache
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy
@@ -43,8 +43,6 @@ def empty(value: Value, device: torch.device) -> torch.Tensor:
 
 
 class TritonKernels:
-    alignment = ALIGNMENT
-
     def __init__(self, launches: Sequence[Launch], machine: Machine) -> None:
         self.device = machine.device
         if self.device.type == "cpu" and not triton.knobs.runtime.interpret:
@@ -60,7 +58,7 @@ class TritonKernels:
         def run(launch: Launch, tensors: dict[Value, torch.Tensor]) -> None:
             for value in launch.outputs:
                 tensors[value] = empty(value, self.device)
-            self._kernels[launch](*[tensors[value] for value in launch.arguments], launch.batch)
+            self._kernels[launch](*[tensors[value] for value in launch.arguments])
 
         with self._on_device():
             yield run
@@ -74,28 +72,41 @@ class TritonKernels:
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
 
-def _prepare(launch: Launch, machine: Machine) -> Callable[..., Any]:
+def _prepare(launch: Launch, machine: Machine) -> Callable[..., None]:
     dtypes, grid = tuple(value.dtype for value in launch.arguments), (launch.tasks, 1, 1)
     if triton.knobs.runtime.interpret:
         # Elements outside a tile's mask may hold anything.
-        interpreted: Callable[..., Any] = _function(generate(launch.kernel, len(dtypes)))[grid]
-        return numpy.errstate(all="ignore")(interpreted)
-    return _compiled_for(machine.device, launch.kernel, dtypes, machine.target.name)[grid]  # type: ignore[no-any-return]
+        interpreted = numpy.errstate(all="ignore")(_function(generate(launch.kernel, len(dtypes)))[grid])
+        return lambda *tensors: interpreted(*tensors, launch.batch)
+
+    @cache
+    def variant(aligned: tuple[bool, ...]) -> Any:
+        return _compiled_for(machine.device, launch.kernel, dtypes, aligned, machine.target.name)[grid]
+
+    def run(*tensors: torch.Tensor) -> None:
+        # A view may start anywhere. It then gets a kernel with narrower loads.
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        variant(tuple([pointer % ALIGNMENT == 0 for pointer in pointers]))(*pointers, launch.batch)
+
+    variant((True,) * len(dtypes))
+    return run
 
 
 @lru_cache(maxsize=2048)
-def _compiled_for(device: torch.device, kernel: Kernel, dtypes: tuple[torch.dtype, ...], target: str) -> Any:
+def _compiled_for(
+    device: torch.device, kernel: Kernel, dtypes: tuple[torch.dtype, ...], aligned: tuple[bool, ...], target: str
+) -> Any:
     """A compiled kernel is loaded onto the first device that launches it, so each needs its own."""
-    return compile_source(generate(kernel, len(dtypes)), dtypes, target)
+    return compile_source(generate(kernel, len(dtypes)), dtypes, aligned, target)
 
 
-def compile_source(source: Source, dtypes: Sequence[torch.dtype], target: str) -> Any:
+def compile_source(source: Source, dtypes: Sequence[torch.dtype], aligned: Sequence[bool], target: str) -> Any:
     """Needs no GPU."""
     function = _function(source)
     signature = dict(zip(function.arg_names, [*map(_POINTERS.__getitem__, dtypes), "i64"], strict=True))
-    aligned = {(position,): [["tt.divisibility", ALIGNMENT]] for position in range(len(dtypes))}
+    hints = {(position,): [["tt.divisibility", ALIGNMENT]] for position in range(len(dtypes)) if aligned[position]}
     return triton.compile(
-        ASTSource(function, signature, attrs=aligned),
+        ASTSource(function, signature, attrs=hints),
         GPUTarget("cuda", int(target.removeprefix("sm_")), WARP_THREADS),
         # With no fusing of its own, a value that two kernels compute has the same bits in both.
         {"num_warps": source.warps, "enable_fp_fusion": False},

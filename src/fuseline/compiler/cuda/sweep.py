@@ -41,6 +41,7 @@ _FUNCTIONS = {
 @dataclass(frozen=True)
 class _Tile:
     shape: list[int]
+    start: Index
     coordinates: list[Index]
     """Along the five axes, from the box's corner."""
     channels_valid: str | None
@@ -140,7 +141,7 @@ class _SweepWriter:
             None if alone and segment.stop % kernel.channel_block == 0 else f"{channel} < {segment.stop} - {first}",
         )
         masks = (mask and code.assign(mask) for mask in (channels_valid, both(*conditions)))
-        return _Tile(shape, [sample, channel, *voxel], *masks)
+        return _Tile(shape, start, [sample, channel, *voxel], *masks)
 
     def _step(self, step: Step, values: dict[int, str], segment: Segment, tile: _Tile) -> str:
         if isinstance(step, Constant):
@@ -182,7 +183,7 @@ class _SweepWriter:
         weights = f"(1 << (tl.arange(0, {columns}) & 7))[None, :]"
         bits = code.assign(f"tl.broadcast_to(tl.where({value}, {weights}, 0), {tile.shape})")
         packed = code.assign(f"tl.sum(tl.reshape({bits}, [{rows}, {columns // 8}, 8]), 2).to(tl.uint8)")
-        thin = self._tile(segment, [rows, columns // 8], "start", every=8)
+        thin = self._tile(segment, [rows, columns // 8], tile.start, every=8)
         offsets = self._offsets(access, thin, thin.shape)
         code.emit(f"tl.store({pointer} + ({base} >> 3) + ({offsets} >> 3), {packed}, {thin.valid})")
 

@@ -26,6 +26,7 @@ from fuseline.compiler.frontend.symbolic import PerSignature, is_symbolic
 from fuseline.compiler.runner import Runner, record
 from fuseline.ir.graph import External, Graph, Value
 from fuseline.ir.program import Fallback
+from fuseline.perf.machine import CPU
 
 _RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
 
@@ -43,9 +44,11 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
 
 
 def _compile(module: fx.GraphModule, forward_outputs: int | None) -> tuple[Graph, CompiledGraph]:
-    device = first_accelerator(torch_internals.tree_leaves([node.meta.get("val") for node in module.graph.nodes]))
-    if reason := why_no_kernels(device):
-        raise DeclinedError(reason)
+    examples = torch_internals.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    if reason := why_no_kernels(device := first_accelerator(examples)):
+        if not any(isinstance(e, torch.Tensor) and e.is_cpu and e.dim() > 1 for e in examples):
+            raise DeclinedError(reason)
+        device = CPU
     options = current_options(device=device)
     graph = Lowering(module, RULES, options).lower(forward_outputs)
     try:

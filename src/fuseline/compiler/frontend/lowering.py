@@ -141,7 +141,7 @@ class Lowering:
         if isinstance(fields, Value):
             return self._as_result(fields, example_of(node))
         pairs = zip(fields, node.meta["val"], strict=True)
-        return [field and (None if example is None else self._as_result(field, example)) for field, example in pairs]
+        return [None if f is None or example is None else self._as_result(f, example) for f, example in pairs]
 
     def _as_result(self, field: Value, example: torch.Tensor) -> Value:
         """Rounding where eager does keeps a value the same, whether it is stored or evaluated again."""

@@ -49,7 +49,8 @@ def _instance_norm(
     eps: float = 1e-5,
 ) -> torch.Tensor:
     """PyTorch traces instance norm as a batch norm between two reshapes, which would rule out channels-last."""
-    if input.numel() and _has_kernels(input):
+    dtypes = {tensor.dtype for tensor in (weight, bias) if tensor is not None}
+    if input.numel() and _has_kernels(input) and dtypes <= {input.dtype, torch.float32}:
         if not use_input_stats:
             return functional.batch_norm(
                 input, running_mean, running_var, weight, bias, False, momentum, eps
