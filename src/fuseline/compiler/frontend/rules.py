@@ -276,7 +276,7 @@ lowers(aten.neg.default)(_arithmetic(Function.NEGATE))
 
 @lowers(aten.clone.default, aten._to_copy.default)
 def clone(lowering: Lowering, x: Node, **_: Any) -> Fields:
-    """Every result gets its dtype and layout from the trace, which is also where other devices and dtypes are declined."""
+    """The lowering gives every result its traced dtype and layout, and declines other devices and dtypes."""
     field = lowering.any_field(x)
     # Our own values never change, so they need no copy. PyTorch's might, which may be why it is cloned.
     return field if field.strides is None else lowering.builder.apply(Function.COPY, field)
