@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import fuseline
+from fuseline.compiler import driver
 from fuseline.compiler.frontend.backend import backend
 from fuseline.compiler.runner import recording
 from fuseline.ir.program import Fallback, Launch
+from fuseline.perf.schedule import spaces
 
 TOLERANCE = 2e-5
 # Operators that compute nothing, or only count batches.
@@ -30,6 +32,15 @@ targets = strategies.sampled_from(["avx512", "avx2", "neon"])
 def on_target(name):
     """Plans for this CPU family, unless the test is of the Triton kernels."""
     return mock.patch.dict(os.environ, FUSELINE_TARGET=os.environ.get("FUSELINE_TARGET", name))
+
+
+def any_schedule(random, tile=None):
+    def scheduler(convolution, batch, gradient, machine, winograd):
+        options = spaces(convolution, batch, gradient, machine, winograd)
+        space = random.choice([option for option in options if tile in (None, option.tile)])
+        return space.schedule(tuple(random.randrange(len(option)) for option in space.options))
+
+    return mock.patch.object(driver, "choose_schedule", scheduler)
 
 
 def relative_error(result, reference):

@@ -8,19 +8,25 @@ import torch
 from fuseline.ir.graph import (
     BATCH,
     CHANNEL,
+    DEPTH,
     RANK,
     ROUNDINGS,
+    AxisMap,
     ChannelSlice,
     Concatenate,
     Constant,
     Convolve,
     External,
     Function,
+    MaxPool,
+    MaxPoolGradient,
     Node,
     Operation,
     Origin,
     Pointwise,
     Reduce,
+    ReduceChannels,
+    Resample,
     Shape,
     Statistic,
     Value,
@@ -60,6 +66,12 @@ class Builder:
         self._views.add(view)
         return view
 
+    def with_channel_axis(self, tensor: Value) -> Value:
+        """A tensor of samples and voxels, seen with one channel."""
+        assert tensor.strides is not None
+        shape, strides = ((*numbers[:1], 1, *numbers[1:]) for numbers in (tensor.shape, tensor.strides))
+        return self._add(View(), (tensor,), shape, dtype=tensor.dtype, strides=strides)[0]
+
     def export(self, field: Value, shape: Sequence[int], strides: Sequence[int]) -> Value:
         """A fresh tensor with the field's numbers. The two shapes differ in unit axes at most."""
         remaining = (stride for size, stride in zip(shape, strides, strict=True) if size != 1)
@@ -93,19 +105,23 @@ class Builder:
     def multiply(self, left: Operand, right: Operand) -> Value:
         return self.apply(Function.MULTIPLY, left, right)
 
+    def divide(self, left: Operand, right: Operand) -> Value:
+        return self.apply(Function.DIVIDE, left, right)
+
+    def less(self, left: Operand, right: Operand) -> Value:
+        return self.apply(Function.LESS, left, right)
+
+    def less_equal(self, left: Operand, right: Operand) -> Value:
+        return self.apply(Function.LESS_EQUAL, left, right)
+
+    def equal(self, left: Operand, right: Operand) -> Value:
+        return self.apply(Function.EQUAL, left, right)
+
     def multiply_add(self, left: Operand, right: Operand, addend: Operand) -> Value:
         return self.apply(Function.MULTIPLY_ADD, left, right, addend)
 
     def select(self, mask: Value, if_set: Operand, if_clear: Operand) -> Value:
         return self.apply(Function.SELECT, mask, if_set, if_clear)
-
-    def relu(self, x: Value) -> Value:
-        # A NaN is not less than zero, so it passes through, as in PyTorch.
-        return self.select(self.apply(Function.LESS, x, 0.0), 0.0, x)
-
-    def relu_gradient(self, gradient: Value, output: Value, threshold: float = 0.0) -> Value:
-        # Selecting, not multiplying, keeps an infinite gradient out of closed positions.
-        return self.select(self.apply(Function.LESS_EQUAL, output, threshold), 0.0, gradient)
 
     def concatenate(self, fields: Sequence[Value]) -> Value:
         shape = _with_channels(fields[0].shape, sum(field.shape[CHANNEL] for field in fields))
@@ -123,8 +139,25 @@ class Builder:
         return self._add(Convolve(window, transposed), (self._convertible(x), weight), shape)[0]
 
     def weight_gradient(self, x: Value, gradient: Value, window: Window) -> Value:
-        shape = (gradient.shape[CHANNEL], x.shape[CHANNEL], *window.kernel)
+        shape = (gradient.shape[CHANNEL], x.shape[CHANNEL] // window.groups, *window.kernel)
         return self._add(WeightGradient(window), (self._convertible(x), self._convertible(gradient)), shape)[0]
+
+    def max_pool(self, x: Value, window: Window, shape: Shape) -> tuple[Value, ...]:
+        return self._add(MaxPool(window), (self._convertible(x),), shape, results=2)
+
+    def max_pool_gradient(self, gradient: Value, winners: Value, window: Window, shape: Shape) -> Value:
+        return self._add(MaxPoolGradient(window), (self._convertible(gradient), winners), shape)[0]
+
+    def resample(self, x: Value, maps: Sequence[AxisMap | None], fill: float = 0.0) -> Value:
+        if not any(maps):
+            return self.apply(Function.COPY, x)
+        extent = (axis.outputs if axis else size for axis, size in zip(maps, x.shape[DEPTH:], strict=True))
+        return self._add(Resample(tuple(maps), fill), (self._convertible(x),), (*x.shape[:DEPTH], *extent))[0]
+
+    def reduce_channels(self, x: Value, maximum: bool = False) -> Value:
+        if x.shape[CHANNEL] == 1:
+            return self.apply(Function.COPY, x)
+        return self._add(ReduceChannels(maximum), (self._convertible(x),), _with_channels(x.shape, 1))[0]
 
     def _convertible(self, field: Value) -> Value:
         """Gives the planner a copy to store channels-last, should that beat reading PyTorch's layout."""

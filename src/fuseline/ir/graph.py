@@ -49,6 +49,9 @@ class Function(Enum):
     COPY = "copy"
     NEGATE = "negate"
     RSQRT = "rsqrt"
+    SQRT = "sqrt"
+    EXP = "exp"
+    LOG = "log"
     ROUND_TO_FLOAT16 = "round_to_float16"
     ROUND_TO_BFLOAT16 = "round_to_bfloat16"
     ADD = "add"
@@ -57,18 +60,21 @@ class Function(Enum):
     DIVIDE = "divide"
     LESS = "less"
     LESS_EQUAL = "less_equal"
+    EQUAL = "equal"
     MULTIPLY_ADD = "multiply_add"
     SELECT = "select"
 
     @property
     def arity(self) -> int:
-        if self in (Function.COPY, Function.NEGATE, Function.RSQRT, *ROUNDINGS.values()):
-            return 1
-        return 3 if self in (Function.MULTIPLY_ADD, Function.SELECT) else 2
+        if self in (Function.MULTIPLY_ADD, Function.SELECT):
+            return 3
+        return (
+            2 if self.compares or self in (Function.ADD, Function.SUBTRACT, Function.MULTIPLY, Function.DIVIDE) else 1
+        )
 
     @property
     def compares(self) -> bool:
-        return self in (Function.LESS, Function.LESS_EQUAL)
+        return self in (Function.LESS, Function.LESS_EQUAL, Function.EQUAL)
 
 
 ROUNDINGS = {torch.float16: Function.ROUND_TO_FLOAT16, torch.bfloat16: Function.ROUND_TO_BFLOAT16}
@@ -132,15 +138,17 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Window:
-    """A convolution's geometry along depth, height and width, in PyTorch's terms."""
+    """A convolution's or a pooling's geometry along depth, height and width, in PyTorch's terms."""
 
     kernel: Shape
     stride: Shape
     padding: Shape
+    dilation: Shape = (1, 1, 1)
+    groups: int = 1
 
     def outputs(self, extent: Shape) -> Shape:
-        geometry = zip(extent, self.kernel, self.stride, self.padding, strict=True)
-        return tuple((size + 2 * padding - kernel) // stride + 1 for size, kernel, stride, padding in geometry)
+        geometry = zip(extent, self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((size + 2 * pad - (taps - 1) * gap - 1) // step + 1 for size, taps, step, pad, gap in geometry)
 
 
 @dataclass(frozen=True)
@@ -156,6 +164,53 @@ class WeightGradient:
     """(input, output gradient) -> the weight gradient of an ordinary convolution."""
 
     window: Window
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    """input -> (the largest number in each window, and its *winner*: the tap at which it lies, counted from zero)."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class MaxPoolGradient:
+    """(output gradient, winners) -> input gradient."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class AxisMap:
+    """A sparse matrix by rows: output o sums weights[j] * input[sources[j]] over starts[o] <= j < starts[o + 1]."""
+
+    inputs: int
+    starts: Shape = field(repr=False)
+    sources: Shape = field(repr=False)
+    weights: tuple[float, ...] = field(repr=False)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.starts) - 1
+
+
+@dataclass(frozen=True)
+class Resample:
+    """A linear map along each of depth, height and width, where None leaves the axis alone.
+
+    Average pooling, interpolation, padding and cropping are all this, and so are their gradients.
+    """
+
+    maps: tuple[AxisMap | None, ...]
+    fill: float = 0.0
+    """For outputs that have no source."""
+
+
+@dataclass(frozen=True)
+class ReduceChannels:
+    """Each voxel's sum over the channels, or else its largest number, for which NaNs need not count."""
+
+    maximum: bool = False
 
 
 @dataclass(frozen=True)
@@ -179,7 +234,10 @@ class External:
 Elementwise = Constant | Pointwise | Concatenate | ChannelSlice
 """Operations that any kernel can evaluate on the fly, so that their result need never be stored."""
 
-Operation = Elementwise | Reduce | Convolve | WeightGradient | View | External
+Anchor = Convolve | MaxPool | MaxPoolGradient | Resample | ReduceChannels
+"""Operations whose kernel has a prologue, and an epilogue on their first result."""
+
+Operation = Elementwise | Anchor | Reduce | WeightGradient | View | External
 
 
 @dataclass(frozen=True)
@@ -202,6 +260,13 @@ class Node:
     def output(self) -> Value:
         (value,) = self.outputs
         return value
+
+    @property
+    def staged(self) -> tuple[Value, ...]:
+        """The operands that its kernel reads through a prologue."""
+        if isinstance(self.operation, Convolve):
+            return self.inputs[:1]
+        return self.inputs if isinstance(self.operation, Anchor | WeightGradient) else ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ tensors by argument position and take the batch size at run time, so equal layer
 from dataclasses import dataclass
 from math import prod
 
-from fuseline.ir.graph import Constant, Function, Shape, Statistic
+from fuseline.ir.graph import AxisMap, Constant, Function, ReduceChannels, Resample, Shape, Statistic
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
 from fuseline.ir.tiling import Convolution, Cut, Schedule, boxes_per_sample, cuts
 
@@ -127,18 +127,24 @@ class Merge:
 class Filters:
     """The layout in which matrix products read weights and write their gradients.
 
-    It is [column tile][position][taps of the direct axes][input channel][column], in the Winograd domain.
+    It is [group and column tile][position][taps of the direct axes][input channel][column], in the Winograd domain.
     """
 
     taps: Shape
     tile: Shape
     input_channels: int
     output_channels: int
+    """Of one group, as the input channels are."""
     columns: int
+    groups: int = 1
 
     @property
     def points(self) -> Shape:
         return tuple(tile + taps - 1 if tile > 1 else 1 for tile, taps in zip(self.tile, self.taps, strict=True))
+
+    @property
+    def tiles_per_group(self) -> int:
+        return ceil_divide(self.output_channels, self.columns)
 
     @property
     def direct_taps(self) -> Shape:
@@ -148,7 +154,7 @@ class Filters:
     def shape(self) -> Shape:
         # Whole groups of rows let a register tile run past the last input channel.
         rows = self.input_channels if self.input_channels < ROW_GROUP else round_up(self.input_channels, ROW_GROUP)
-        tiles = ceil_divide(self.output_channels, self.columns)
+        tiles = self.groups * self.tiles_per_group
         return (tiles, prod(self.points), *self.direct_taps, rows, self.columns)
 
     @property
@@ -173,6 +179,7 @@ class Pack:
     filters: Filters
     weight: Access
     """Addressed by (output channel, input channel, taps); negative strides flip the taps."""
+    group_stride: int
 
     def tasks(self, batch: int) -> int:
         return self.filters.tasks()
@@ -187,6 +194,7 @@ class Unpack:
 
     filters: Filters
     weight: Access
+    group_stride: int
 
     def tasks(self, batch: int) -> int:
         return self.filters.tasks()
@@ -194,7 +202,7 @@ class Unpack:
 
 @dataclass(frozen=True)
 class Tiled:
-    """What the two dense convolutions have in common. Argument 0 is laid out as `filters`."""
+    """What kernels with a sliding window have in common. A convolution's argument 0 is laid out as `filters`."""
 
     convolution: Convolution
     schedule: Schedule
@@ -202,10 +210,10 @@ class Tiled:
 
     @property
     def filters(self) -> Filters:
-        convolution, schedule = self.convolution, self.schedule
-        taps = tuple(axis.taps for axis in convolution.axes)
-        channels = convolution.input_channels, convolution.output_channels
-        return Filters(taps, schedule.tile, *channels, schedule.vectors * self.lanes)
+        group, schedule = self.convolution.one_group, self.schedule
+        taps = tuple(axis.taps for axis in group.axes)
+        channels = 1 if group.channelwise else group.input_channels, group.output_channels
+        return Filters(taps, schedule.tile, *channels, schedule.vectors * self.lanes, self.convolution.groups)
 
     @property
     def boxes_per_sample(self) -> int:
@@ -217,11 +225,13 @@ class Tiled:
 
     @property
     def input_blocks(self) -> int:
-        return ceil_divide(self.convolution.input_channels, self.schedule.input_block)
+        """For each output block."""
+        return ceil_divide(self.filters.input_channels, self.schedule.input_block)
 
     @property
     def output_blocks(self) -> int:
-        return ceil_divide(self.convolution.output_channels, self.schedule.output_block)
+        """Of all groups."""
+        return self.convolution.groups * ceil_divide(self.filters.output_channels, self.schedule.output_block)
 
     def boxes(self, batch: int) -> int:
         return ceil_divide(batch, self.schedule.box[0]) * self.boxes_per_sample
@@ -253,4 +263,44 @@ class CorrelateGradient(Tiled):
         return self.input_blocks * self.output_blocks
 
 
-Kernel = Sweep | Merge | Pack | Unpack | Correlate | CorrelateGradient
+@dataclass(frozen=True)
+class Pool(Tiled):
+    """Max pooling or its gradient."""
+
+    gradient: bool
+    prologue: Body
+    epilogue: Body
+    winners: Body
+    """For the gradient a second prologue. Otherwise a second epilogue, which is empty if nothing reads them."""
+
+    def tasks(self, batch: int) -> int:
+        return self.boxes(batch) * self.output_blocks
+
+
+@dataclass(frozen=True)
+class Remap:
+    """A task takes a box of one sample's outputs."""
+
+    operation: Resample | ReduceChannels
+    channels: int
+    """Of the input."""
+    extent: Shape
+    """Of the output."""
+    box: Shape
+    channel_block: int
+    prologue: Body
+    epilogue: Body
+
+    @property
+    def maps(self) -> tuple[AxisMap | None, ...]:
+        return self.operation.maps if isinstance(self.operation, Resample) else (None, None, None)
+
+    @property
+    def boxes_per_sample(self) -> int:
+        return prod(map(ceil_divide, self.extent, self.box))
+
+    def tasks(self, batch: int) -> int:
+        return batch * self.boxes_per_sample * ceil_divide(self.channels, self.channel_block)
+
+
+Kernel = Sweep | Merge | Pack | Unpack | Correlate | CorrelateGradient | Pool | Remap

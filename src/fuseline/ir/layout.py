@@ -1,11 +1,13 @@
 """Arithmetic on shapes and strides."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape
+from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape, Value
 
 LINE_FLOATS = 16
 """float32 numbers in a cache line."""
+TYPICAL_VOXELS = 1 << 18
 
 
 def ceil_divide(numerator: int, denominator: int) -> int:
@@ -33,6 +35,24 @@ def dense_strides(shape: Sequence[int], innermost_first: Iterable[int] | None = 
         strides[axis] = stride
         stride *= shape[axis]
     return tuple(strides)
+
+
+def typical_batch(shapes: Iterable[Sequence[int]]) -> int:
+    """The batch size that goes with inputs of these shapes: people take few large samples, or many small ones.
+
+    Plans are made for it in place of any real size but one, so that a short last batch needs no new code.
+    """
+    voxels = max((prod(shape[DEPTH:]) for shape in shapes), default=1)
+    return min(32, max(2, next_power_of_two(TYPICAL_VOXELS // max(voxels, 1))))
+
+
+def planned(shape: Shape, batch: int) -> Shape:
+    """A field's shape at the typical batch size."""
+    return shape if shape[BATCH] == 1 else (batch, *shape[CHANNEL:])
+
+
+def planned_bytes(field: Value, batch: int) -> float:
+    return field.stored_bytes / field.elements * prod(planned(field.shape, batch))
 
 
 def channels_last(shape: Shape) -> Shape:

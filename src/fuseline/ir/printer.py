@@ -4,8 +4,20 @@ from collections.abc import Iterable
 
 import torch
 
-from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Shape, Value
-from fuseline.ir.kernels import Apply, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled
+from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Resample, Shape, Value
+from fuseline.ir.kernels import (
+    Apply,
+    Body,
+    Correlate,
+    CorrelateGradient,
+    Kernel,
+    Merge,
+    Pack,
+    Pool,
+    Remap,
+    Sweep,
+    Tiled,
+)
 from fuseline.ir.program import Fallback, Instruction, Program
 
 
@@ -37,6 +49,12 @@ def algorithm_name(tile: Shape) -> str:
     return f"Winograd {_by(tile)}" if max(tile) > 1 else "direct"
 
 
+def anchor_name(kernel: Pool | Remap) -> str:
+    if isinstance(kernel, Pool):
+        return "max pool gradient" if kernel.gradient else "max pool"
+    return "resample" if isinstance(kernel.operation, Resample) else "reduce channels"
+
+
 def _kernel(kernel: Kernel) -> str:
     match kernel:
         case Sweep():
@@ -45,6 +63,8 @@ def _kernel(kernel: Kernel) -> str:
             return f"{_body(kernel.prologue)} correlate {_tiled(kernel)} {_body(kernel.epilogue)}"
         case CorrelateGradient():
             return f"{_body(kernel.prologue)} {_body(kernel.gradient_prologue)} weight gradient {_tiled(kernel)}"
+        case Pool() | Remap():
+            return f"{_body(kernel.prologue)} {anchor_name(kernel)} {_body(kernel.epilogue)}"
         case Merge():
             return f"merge {kernel.statistic.value}"
     return "pack weight" if isinstance(kernel, Pack) else "unpack weight gradient"
@@ -52,7 +72,8 @@ def _kernel(kernel: Kernel) -> str:
 
 def _tiled(kernel: Tiled) -> str:
     convolution, schedule = kernel.convolution, kernel.schedule
-    algorithm = algorithm_name(schedule.tile)
+    algorithm = "depthwise" if convolution.channelwise else algorithm_name(schedule.tile)
+    algorithm += f" in {convolution.groups} groups" if convolution.groups > 1 else ""
     return (
         f"{convolution.input_channels}->{convolution.output_channels}, taps {_by(kernel.filters.taps)}, {algorithm}, "
         f"box {_by(schedule.box)}, rows {_by(schedule.rows)}, vectors {schedule.vectors}, "

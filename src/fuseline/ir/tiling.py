@@ -15,7 +15,7 @@ from fuseline.ir.layout import ceil_divide
 
 @dataclass(frozen=True)
 class Axis:
-    """output[o] = sum over t of weight[t] * spread_input[o * stride + t - padding].
+    """output[o] = sum over t of weight[t] * spread_input[o * stride + t * dilation - padding].
 
     The spread input has `spread - 1` zeros between neighbours, which makes this a transposed convolution.
     The zeros are never multiplied: each of the `spread` output phases uses only its own taps.
@@ -27,6 +27,11 @@ class Axis:
     stride: int = 1
     spread: int = 1
     padding: int = 0
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,19 @@ class Convolution:
     input_channels: int
     output_channels: int
     axes: tuple[Axis, ...]
+    groups: int = 1
+    channelwise: bool = False
+    """Each output channel comes from its own input channel alone, as in pooling. That is one group here."""
+
+    @property
+    def one_group(self) -> "Convolution":
+        inputs, outputs = self.input_channels // self.groups, self.output_channels // self.groups
+        return Convolution(inputs, outputs, self.axes, 1, self.channelwise) if self.groups > 1 else self
+
+    @property
+    def weights(self) -> int:
+        inputs = 1 if self.channelwise else self.input_channels // self.groups
+        return inputs * self.output_channels * prod(axis.taps for axis in self.axes)
 
 
 @dataclass(frozen=True)
@@ -46,7 +64,7 @@ class Schedule:
     """Cells of a box along batch, depth, height and width."""
     rows: Shape
     """The register tile's rows. In a correlation: cells along the box's axes.
-    In a weight gradient: taps along depth, height and width, then input channels."""
+    In a dense weight gradient: taps along depth, height and width, then input channels."""
     vectors: int
     """The register tile's columns, in vectors of output channels."""
     input_block: int
@@ -77,6 +95,14 @@ class Cut:
         """Inputs that so many cells read."""
         return (cells - 1) * self.inputs_per_cell + self.span
 
+    def phase_taps(self, phase: int) -> list[tuple[int, int]]:
+        """The taps that one of a cell's outputs uses, each with the staged input that it meets."""
+        axis = self.axis
+        places = ((tap, phase + tap * axis.dilation - axis.padding) for tap in range(self.taps))
+        if self.tile > 1:
+            return [(0, 0)]
+        return [(tap, place // axis.spread + self.lead) for tap, place in places if place % axis.spread == 0]
+
     def input_slots(self, cells: int) -> int:
         """Rows that these inputs make in the matrix product."""
         return cells if self.tile > 1 else self.staged(cells)
@@ -88,7 +114,7 @@ def cut(axis: Axis, tile: int) -> Cut:
         points = tile + axis.taps - 1
         return Cut(axis, tile, points, 1, tile, tile, points, axis.padding, ceil_divide(axis.outputs, tile))
     lead = axis.padding // axis.spread
-    span = (axis.spread + axis.taps - 2 - axis.padding) // axis.spread + lead + 1
+    span = (axis.spread + axis.reach - 2 - axis.padding) // axis.spread + lead + 1
     return Cut(axis, 1, 1, axis.taps, axis.spread, axis.stride, span, lead, ceil_divide(axis.outputs, axis.spread))
 
 
@@ -101,16 +127,20 @@ def boxes_per_sample(convolution: Convolution, schedule: Schedule) -> int:
     return prod(ceil_divide(axis.cells, cells) for axis, cells in pairs)
 
 
-def describe_convolution(source: Shape, result: Shape, window: Window, transposed: bool) -> tuple[Convolution, Shape]:
+def describe_convolution(
+    source: Shape, result: Shape, window: Window, transposed: bool, pooling: bool = False
+) -> tuple[Convolution, Shape]:
     """Also returns the step at which each axis of the source is read."""
     axes, steps = [], []
-    geometry = zip(source[DEPTH:], result[DEPTH:], window.kernel, window.stride, window.padding, strict=True)
-    for inputs, outputs, taps, stride, padding in geometry:
+    geometry = source[DEPTH:], result[DEPTH:], window.kernel, window.stride, window.padding, window.dilation
+    for inputs, outputs, taps, stride, padding, dilation in zip(*geometry, strict=True):
         # A strided axis with one tap is a dense one on every n-th input, and the rest need not be staged.
         skips = taps == 1 and padding == 0 and not transposed
         steps.append(stride if skips else 1)
         if transposed:
-            axes.append(Axis(inputs, outputs, taps, spread=stride, padding=taps - 1 - padding))
+            axes.append(Axis(inputs, outputs, taps, 1, stride, (taps - 1) * dilation - padding, dilation))
         else:
-            axes.append(Axis(outputs, outputs) if skips else Axis(inputs, outputs, taps, stride, padding=padding))
-    return Convolution(source[CHANNEL], result[CHANNEL], tuple(axes)), tuple(steps)
+            axes.append(Axis(outputs, outputs) if skips else Axis(inputs, outputs, taps, stride, 1, padding, dilation))
+    channels = source[CHANNEL], result[CHANNEL]
+    channelwise = pooling or (window.groups > 1 and channels == (window.groups, window.groups))
+    return Convolution(*channels, tuple(axes), 1 if channelwise else window.groups, channelwise), tuple(steps)

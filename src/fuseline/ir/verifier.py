@@ -16,9 +16,13 @@ from fuseline.ir.graph import (
     External,
     Function,
     Graph,
+    MaxPool,
+    MaxPoolGradient,
     Node,
     Pointwise,
     Reduce,
+    ReduceChannels,
+    Resample,
     Shape,
     Value,
     View,
@@ -100,11 +104,29 @@ def _shapes_agree(node: Node) -> bool:
             return _convolves(shapes[0], shapes[1], result, window)
         case WeightGradient(window):
             return _convolves(shapes[0], result, shapes[1], window)
+        case MaxPool(window):
+            return _pools(shapes[0], result, window)
+        case MaxPoolGradient(window):
+            return shapes[0] == shapes[1] and _pools(result, shapes[0], window)
+        case Resample(maps):
+            sizes = zip(maps, shapes[0][DEPTH:], result[DEPTH:], strict=True)
+            fit = ((axis.inputs, axis.outputs) == (a, b) if axis else a == b for axis, a, b in sizes)
+            inside = (0 <= source < axis.inputs for axis in maps if axis for source in axis.sources)
+            return shapes[0][:DEPTH] == result[:DEPTH] and all(fit) and all(inside)
+        case ReduceChannels():
+            return _same_voxels(shapes, result) and result[CHANNEL] == 1
     return not shapes
 
 
+def _pools(source: Shape, result: Shape, window: Window) -> bool:
+    """`ceil_mode` may add an output."""
+    extra = map(int.__sub__, result[DEPTH:], window.outputs(source[DEPTH:]))
+    return source[:DEPTH] == result[:DEPTH] and window.groups == source[CHANNEL] and all(n in (0, 1) for n in extra)
+
+
 def _convolves(source: Shape, weight: Shape, result: Shape, window: Window) -> bool:
-    fits = weight == (result[CHANNEL], source[CHANNEL], *window.kernel)
+    fits = (weight[0], weight[1] * window.groups, *weight[DEPTH:]) == (result[CHANNEL], source[CHANNEL], *window.kernel)
+    fits &= result[CHANNEL] % window.groups == 0
     return fits and result == (source[BATCH], result[CHANNEL], *window.outputs(source[DEPTH:]))
 
 

@@ -15,7 +15,7 @@ from fuseline.compiler.driver import (
     current_options,
     why_no_kernels,
 )
-from fuseline.ir import normalization
+from fuseline.ir import activations, normalization
 from fuseline.ir.builder import Builder
 from fuseline.ir.graph import Graph, Shape, Value
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
@@ -83,12 +83,14 @@ def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Opt
         moments = [builder.export(m, x.shape[1:2], (1,)) for m in normalization.batch_moments(builder, x)]
     normalized = normalization.normalize(builder, x, statistics, weight, bias)
     dtype = torch.promote_types(x.dtype, (addend or x).dtype)
-    activated = builder.cast(builder.relu(builder.add(normalized, addend) if addend else normalized), dtype)
+    activated = builder.cast(
+        activations.relu(builder, builder.add(normalized, addend) if addend else normalized), dtype
+    )
     result = builder.export(activated, inputs[0].shape, strides := _result_strides(inputs[0]))
 
     builder.backward = True
     incoming = builder.tensor(result.shape, strides, dtype)
-    opened = builder.relu_gradient(builder.field(incoming), activated)
+    opened = activations.relu_gradient(builder, builder.field(incoming), activated)
     x_gradient, weight_gradient, bias_gradient = normalization.gradients(builder, opened, x, statistics, weight)
     fields = (x_gradient, opened, weight_gradient, bias_gradient, None, None)
     gradients = tuple(

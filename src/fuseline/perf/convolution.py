@@ -96,12 +96,52 @@ def field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
     return FLOAT_BYTES * batch * inputs, FLOAT_BYTES * batch * outputs
 
 
+def convolution_work(
+    convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, machine: Machine
+) -> Work:
+    if convolution.channelwise:
+        return _channelwise_work(convolution, batch, gradient, schedule, machine)
+    groups, group = convolution.groups, convolution.one_group
+    work = (gradient_work if gradient else correlate_work)(group, batch, schedule, machine)
+    if groups == 1:
+        return work
+    work = Work(*(amount * groups for amount in work))._replace(launches=work.launches)
+    return work._replace(memory_bytes=work.memory_bytes * _fetched(group.input_channels, groups))
+
+
+def _channelwise_work(
+    convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, machine: Machine
+) -> Work:
+    census, lanes = _census(convolution, batch, schedule), machine.target.lanes
+    vectors = ceil_divide(convolution.output_channels, lanes)
+    blocks = ceil_divide(convolution.output_channels, schedule.output_block)
+    last = cuts(convolution, schedule.tile)[-1]
+    runs = census.cells // last.cells * ceil_divide(last.cells, schedule.rows[-1]) * vectors
+    staged = (census.input_voxels + census.output_voxels) * vectors
+    written, (input_bytes, output_bytes) = staged * lanes * FLOAT_BYTES, field_bytes(convolution, batch)
+    scratch = written * census.full_box / blocks
+    return Work(
+        multiply_adds=runs * census.taps * max(schedule.rows[-1], 4),
+        tile_vectors=census.boxes * census.taps * vectors,
+        loops=runs * census.taps / last.taps + 2 * census.rows * ceil_divide(vectors, 4) + census.boxes * vectors,
+        pointwise_vectors=staged * BODY_INSTRUCTIONS,
+        gathered_numbers=convolution.weights,
+        level2_bytes=2 * written * overflow(scratch, machine.level1_bytes),
+        streamed_bytes=max(0, census.input_voxels * convolution.input_channels * FLOAT_BYTES - input_bytes),
+        spilled_bytes=2 * written * _spill(2 * scratch, machine),
+        memory_bytes=(input_bytes + output_bytes) * _fetched(schedule.output_block, blocks),
+        tasks=(gradient_shares(census.boxes, blocks, machine.threads) if gradient else census.boxes) * blocks,
+        launches=2,
+    )
+
+
 def convolution_flops(convolution: Convolution, batch: int, schedule: Schedule) -> float:
     """The products, and the transforms at about one multiply-add for each number that they move."""
     census = _census(convolution, batch, schedule)
     inputs, outputs = convolution.input_channels, convolution.output_channels
     transformed = census.input_slots * inputs * census.input_passes + census.cells * outputs * census.output_passes
-    return 2 * census.cells * census.positions * census.taps * inputs * outputs + 2 * transformed
+    pairs = convolution.weights // prod(axis.taps for axis in convolution.axes)
+    return 2 * census.cells * census.positions * census.taps * pairs + 2 * transformed
 
 
 def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:

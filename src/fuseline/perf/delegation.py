@@ -20,7 +20,7 @@ def delegation_saves(
     """
     convolution, _ = describe_convolution(source, result, window, transposed)
     ours = rank_schedules(convolution, source[BATCH], gradient, machine, winograd)[0].seconds
-    weights = source[CHANNEL] * result[CHANNEL] * prod(window.kernel)
+    weights = convolution.weights
     coarse = source if transposed else result
     flops, written = 2 * weights * prod(coarse) / coarse[CHANNEL], weights if gradient else prod(result)
     read = prod(source) + prod(result) + weights - written

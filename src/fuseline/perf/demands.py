@@ -1,15 +1,17 @@
 """What each instruction of a program asks of the machine, and how much memory a run of them needs."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from math import prod
 
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, Value
-from fuseline.ir.kernels import ANCHOR, Apply, Body, Correlate, CorrelateGradient, Merge, Sweep
+from fuseline.ir.kernels import ANCHOR, Apply, Body, Correlate, CorrelateGradient, Merge, Pool, Remap, Sweep
 from fuseline.ir.layout import ceil_divide
 from fuseline.ir.program import Fallback, Instruction, Launch
-from fuseline.perf.convolution import convolution_flops, correlate_work, field_bytes, gradient_work, overflow
+from fuseline.perf.convolution import convolution_flops, convolution_work, field_bytes, overflow
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import FLOAT_BYTES, Demand, Work
+from fuseline.perf.remapping import remap_work
+from fuseline.perf.work import FLOAT_BYTES, Demand, Work, instruction_count
 
 # Converting to float64 and summing, twice for moments.
 ACCUMULATION_INSTRUCTIONS = 7
@@ -31,7 +33,12 @@ def demand(instruction: Instruction, machine: Machine) -> Demand | None:
     if isinstance(kernel, Merge):
         numbers = instruction.arguments[0].elements
         return Demand(Work(gathered_numbers=numbers, launches=1), 2 * numbers, _bytes(instruction.arguments))
-    return _convolution(instruction, kernel, machine) if isinstance(kernel, Correlate | CorrelateGradient) else None
+    if isinstance(kernel, Remap):
+        work = remap_work(kernel, instruction.batch, machine)
+        return Demand(work, 2 * work.multiply_adds * machine.target.lanes, _bytes(instruction.arguments))
+    return (
+        _convolution(instruction, kernel, machine) if isinstance(kernel, Correlate | CorrelateGradient | Pool) else None
+    )
 
 
 def library_demand(flops: float, read: float, written: float, is_convolution: bool) -> Demand:
@@ -68,21 +75,20 @@ def _sweep(launch: Launch, kernel: Sweep, machine: Machine) -> Demand:
     return sweep_demand(instructions, _bytes(launch.arguments), machine, gathered, launch.tasks)
 
 
-def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient, machine: Machine) -> Demand:
+def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, machine: Machine) -> Demand:
     convolution, batch, lanes = kernel.convolution, launch.batch, machine.target.lanes
-    if isinstance(kernel, Correlate):
-        work, second = correlate_work(convolution, batch, kernel.schedule, machine), kernel.epilogue
-    else:
-        work, second = gradient_work(convolution, batch, kernel.schedule, machine), kernel.gradient_prologue
+    work = convolution_work(convolution, batch, isinstance(kernel, CorrelateGradient), kernel.schedule, machine)
+    second = kernel.gradient_prologue if isinstance(kernel, CorrelateGradient) else kernel.epilogue
+    has_weight = not isinstance(kernel, Pool)
     # The schedule was priced with bare bodies; these are the operands and instructions that were fused in.
-    sizes, moved = field_bytes(convolution, batch), _bytes(launch.arguments[1:])
+    sizes, moved = field_bytes(convolution, batch), _bytes(launch.arguments[has_weight:])
     bodies = list(zip((kernel.prologue, second), (size / FLOAT_BYTES for size in sizes), strict=True))
     work = work._replace(
         swept_bytes=max(0, moved - sum(sizes)),
         pointwise_vectors=work.pointwise_vectors + sum(_instructions(b) * numbers / lanes for b, numbers in bodies) / 2,
         converted_numbers=sum(_gathered(body, CHANNEL) * numbers for body, numbers in bodies),
     )
-    weight = FLOAT_BYTES * prod(kernel.filters.taps) * convolution.input_channels * convolution.output_channels
+    weight = FLOAT_BYTES * convolution.weights * has_weight
     return Demand(work, convolution_flops(convolution, batch, kernel.schedule), moved + weight)
 
 
@@ -97,7 +103,10 @@ def _instructions(body: Body) -> float:
             else:
                 access = getattr(step, "access", None)
                 varies.append(access is not None and (access.argument == ANCHOR or any(access.strides[DEPTH:])))
-        count = sum(varies) + len(segment.stores) + ACCUMULATION_INSTRUCTIONS * len(segment.accumulations)
+        costs = (instruction_count(step.function) if isinstance(step, Apply) else 1 for step in segment.steps)
+        count = (
+            sum(compress(costs, varies)) + len(segment.stores) + ACCUMULATION_INSTRUCTIONS * len(segment.accumulations)
+        )
         total += count * (segment.stop - segment.start)
     return total / body[-1].stop
 

@@ -10,12 +10,12 @@ from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import ROW_GROUP
 from fuseline.ir.layout import ceil_divide, round_up
 from fuseline.ir.tiling import Axis, Convolution, Schedule, cuts
-from fuseline.perf.convolution import correlate_work, gradient_work
+from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 
-# Tiles beyond 4 lose too many digits in float32.
-WINOGRAD_TILES = {3: (2, 4)}
+# By taps. Transformed tiles of more than six points lose too many digits in float32.
+WINOGRAD_TILES = {3: (2, 4), 5: (2,)}
 # How many tiles get the full search, after a first look at all of them.
 FINALISTS = 8
 MOST_VECTORS = 4
@@ -35,12 +35,13 @@ class Space:
         self.cuts = cuts(convolution, tile)
         self.cells = (batch, *(axis.cells for axis in self.cuts))
         lanes = machine.target.lanes
-        input_groups = ceil_divide(convolution.input_channels, ROW_GROUP)
-        output_vectors = ceil_divide(convolution.output_channels, lanes)
+        input_groups = ceil_divide(convolution.one_group.input_channels, ROW_GROUP)
+        output_vectors = ceil_divide(convolution.one_group.output_channels, lanes)
+        dense = not convolution.channelwise
         self.options = (
             *map(_pieces, self.cells),
-            tuple(range(1, min(MOST_VECTORS, output_vectors) + 1)),
-            _pieces(input_groups) if gradient else (input_groups,),
+            tuple(range(1, min(MOST_VECTORS if dense else 1, output_vectors) + 1)),
+            _pieces(input_groups) if gradient and dense else (input_groups,),
             _pieces(output_vectors),
         )
         """Box sizes along four axes, then vectors, input block in row groups, and output block in vectors."""
@@ -48,7 +49,12 @@ class Space:
 
     def schedule(self, point: Shape) -> Schedule:
         *box, vectors, input_groups, output_vectors = (o[i] for o, i in zip(self.options, point, strict=True))
-        target, channels = self.machine.target, self.convolution.input_channels
+        target, channels = self.machine.target, self.convolution.one_group.input_channels
+        if self.convolution.channelwise:
+            # A run of cells along the width, whose sums stay in registers beside a row of taps.
+            run = ceil_divide(box[-1], ceil_divide(box[-1], max(2, target.registers - self.cuts[-1].taps - 2)))
+            block = output_vectors * target.lanes
+            return Schedule(self.tile, (*box[:-1], round_up(box[-1], run)), (1, 1, 1, run), 1, block, block)
         # Beside the sums: a register for each column, and one to broadcast into.
         most_rows = (target.registers - vectors - 1) // vectors
         if self.gradient:
@@ -63,8 +69,7 @@ class Space:
 
     def seconds(self, point: Shape) -> float:
         if point not in self._seconds:
-            count = gradient_work if self.gradient else correlate_work
-            work = count(self.convolution, self.batch, self.schedule(point), self.machine)
+            work = convolution_work(self.convolution, self.batch, self.gradient, self.schedule(point), self.machine)
             self._seconds[point] = seconds(work, self.machine)
         return self._seconds[point]
 
@@ -96,7 +101,7 @@ class Space:
 
 
 def spaces(convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool) -> list[Space]:
-    tiles = product(*(_tiles(axis) if winograd else (1,) for axis in convolution.axes))
+    tiles = product(*(_tiles(axis) if winograd and not convolution.channelwise else (1,) for axis in convolution.axes))
     return [Space(convolution, batch, gradient, tile, machine) for tile in tiles]
 
 
@@ -129,7 +134,7 @@ def choose_schedule(
 
 
 def _tiles(axis: Axis) -> Shape:
-    return (1, *WINOGRAD_TILES.get(axis.taps, ())) if axis.stride == axis.spread == 1 else (1,)
+    return (1, *WINOGRAD_TILES.get(axis.taps, ())) if axis.stride == axis.spread == axis.dilation == 1 else (1,)
 
 
 @cache

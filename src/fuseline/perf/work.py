@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from fuseline.ir.graph import Function
+
 FLOAT_BYTES = 4
 
 
@@ -55,3 +57,11 @@ class Demand(NamedTuple):
     """The arithmetic that is really done, which for Winograd is less than the definition's."""
     moved_bytes: float
     """Each operand and result, once."""
+
+
+# Roughly, in the time of a multiply-add.
+_INSTRUCTIONS = {Function.DIVIDE: 6, Function.SQRT: 8, Function.RSQRT: 14, Function.EXP: 20, Function.LOG: 30}
+
+
+def instruction_count(function: Function) -> int:
+    return 0 if function is Function.COPY else _INSTRUCTIONS.get(function, 1)

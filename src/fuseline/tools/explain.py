@@ -11,9 +11,10 @@ from torch import nn
 from fuseline.compiler.driver import Options
 from fuseline.compiler.frontend.in_place import compile
 from fuseline.compiler.runner import Event, recording
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Merge, Pack, Tiled, Unpack
-from fuseline.ir.printer import algorithm_name
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Merge, Pack, Pool, Remap, Tiled, Unpack
+from fuseline.ir.printer import algorithm_name, anchor_name
 from fuseline.ir.program import Fallback, Instruction, Launch
+from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import bound, seconds
 from fuseline.perf.demands import demand, peak_bytes
 from fuseline.perf.fitting import utilization
@@ -91,17 +92,18 @@ def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: 
     kernel, machine, asked = launch.kernel, options.machine, demand(launch, options.machine)
     assert asked is not None
     predicted, runner_up, runner_up_seconds = seconds(asked.work, machine), None, None
-    if isinstance(kernel, Tiled):
+    if isinstance(kernel, Pool | Remap):
+        kind = algorithm = anchor_name(kernel)
+    elif isinstance(kernel, Tiled):
         gradient = isinstance(kernel, CorrelateGradient)
         kind = "weight gradient" if gradient else "input gradient" if launch.backward else "convolution"
-        algorithm = algorithm_name(kernel.schedule.tile)
-        best, *others = rank_schedules(kernel.convolution, launch.batch, gradient, machine, options.winograd)
-        if others:
+        convolution, tile = kernel.convolution, kernel.schedule.tile
+        algorithm = "depthwise" if convolution.channelwise else algorithm_name(tile)
+        ranking = rank_schedules(convolution, launch.batch, gradient, machine, options.winograd)
+        if other := next((ranked for ranked in ranking if ranked.schedule.tile != tile), None):
             # What is fused in costs about the same under either.
-            runner_up, runner_up_seconds = (
-                algorithm_name(others[0].schedule.tile),
-                predicted + others[0].seconds - best.seconds,
-            )
+            bare = seconds(convolution_work(convolution, launch.batch, gradient, kernel.schedule, machine), machine)
+            runner_up, runner_up_seconds = algorithm_name(other.schedule.tile), predicted + other.seconds - bare
     else:
         kind = algorithm = "merge" if isinstance(kernel, Merge) else "sweep"
     layers = _layers(launch)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.grad import conv3d_weight
 
-from fuseline.ir.graph import Constant, Function, Shape, Statistic, Value
+from fuseline.ir.graph import Constant, Function, ReduceChannels, Shape, Statistic, Value
 from fuseline.ir.kernels import (
     ANCHOR,
     Access,
@@ -19,6 +19,8 @@ from fuseline.ir.kernels import (
     CorrelateGradient,
     Merge,
     Pack,
+    Pool,
+    Remap,
     Sweep,
     Unpack,
 )
@@ -29,6 +31,10 @@ from fuseline.ir.tiling import Convolution
 _FUNCTIONS: dict[Function, Any] = {
     Function.NEGATE: torch.neg,
     Function.RSQRT: lambda x: 1 / x.sqrt(),
+    Function.SQRT: torch.sqrt,
+    Function.EXP: torch.exp,
+    Function.LOG: torch.log,
+    Function.EQUAL: torch.eq,
     Function.ROUND_TO_FLOAT16: lambda x: x.half().float(),
     Function.ROUND_TO_BFLOAT16: lambda x: x.bfloat16().float(),
     Function.ADD: torch.add,
@@ -68,12 +74,32 @@ class Replay:
                 result = _correlate(x, self._pending.double(), kernel.convolution).float()
                 yield from self._results(kernel.epilogue, memory, launch.batch, result.shape[2:], result)
             case CorrelateGradient():
-                axes, filters = kernel.convolution.axes, kernel.filters
+                axes = kernel.convolution.axes
                 x = self._operand(kernel.prologue, memory, launch.batch, [axis.inputs for axis in axes])
                 gradient = self._operand(kernel.gradient_prologue, memory, launch.batch, [a.outputs for a in axes])
-                shape = (filters.output_channels, filters.input_channels, *filters.taps)
-                strides = [axis.stride for axis in axes]
-                self._pending = conv3d_weight(_padded(x, kernel.convolution), shape, gradient, strides)
+                shape = (kernel.convolution.output_channels, kernel.filters.input_channels, *kernel.filters.taps)
+                padded = _padded(x, kernel.convolution)
+                self._pending = conv3d_weight(padded, shape, gradient, **_geometry(kernel.convolution))
+            case Pool():
+                yield from self._pooled(kernel, memory, launch.batch)
+            case Remap():
+                extent = [m.inputs if m else size for m, size in zip(kernel.maps, kernel.extent, strict=True)]
+                result = _remapped(kernel, self._operand(kernel.prologue, memory, launch.batch, extent)).float()
+                yield from self._results(kernel.epilogue, memory, launch.batch, kernel.extent, result)
+
+    def _pooled(self, kernel: Pool, memory: list[Tensor], batch: int) -> Iterator[Pair]:
+        convolution, extent = kernel.convolution, [axis.inputs for axis in kernel.convolution.axes]
+        x = self._operand(kernel.prologue, memory, batch, extent)
+        if kernel.gradient:
+            winners = _windows(self._operand(kernel.winners, memory, batch, extent), convolution, 0)
+            taps = torch.arange(winners.shape[-1]).flip(0)
+            result = torch.where(winners == taps, _windows(x, convolution, 0), 0).sum(-1).float()
+        else:
+            windows = _windows(x, convolution, -torch.inf)
+            result = windows.amax(-1).float()
+            for written, _ in self._results(kernel.winners, memory, batch, result.shape[2:], result):
+                yield windows.gather(-1, written.long().clamp(0, windows.shape[-1] - 1)[..., None])[..., 0], result
+        yield from self._results(kernel.epilogue, memory, batch, result.shape[2:], result)
 
     def _operand(self, body: Body, memory: list[Tensor], batch: int, extent: list[int]) -> Tensor:
         segments = zip(body, self._evaluate(body, memory, batch, tuple(extent), None), strict=True)
@@ -132,26 +158,57 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def _weight(kernel: Pack | Unpack, memory: list[Tensor]) -> Tensor:
     filters, access = kernel.filters, kernel.weight
-    shape, flipped = (
-        (filters.output_channels, filters.input_channels, *filters.taps),
-        [i for i, s in enumerate(access.strides) if s < 0],
+    shape, strides = (
+        (filters.groups, filters.output_channels, filters.input_channels, *filters.taps),
+        (kernel.group_stride, *access.strides),
     )
-    return memory[access.argument].as_strided(shape, tuple(map(abs, access.strides))).flip(flipped)
+    flipped = [axis for axis, stride in enumerate(strides) if stride < 0]
+    return memory[access.argument].as_strided(shape, tuple(map(abs, strides))).flip(flipped).flatten(0, 1)
 
 
-def _padded(x: Tensor, convolution: Convolution) -> Tensor:
+def _padded(x: Tensor, convolution: Convolution, fill: float = 0) -> Tensor:
     """Spread and padded, so that a plain convolution of it has exactly the wanted outputs."""
     axes = convolution.axes
     spread = x.new_zeros(*x.shape[:2], *((axis.inputs - 1) * axis.spread + 1 for axis in axes))
     spread[..., :: axes[0].spread, :: axes[1].spread, :: axes[2].spread] = x
     amounts = []
     for axis, size in zip(axes[::-1], spread.shape[:1:-1], strict=True):
-        amounts += [axis.padding, (axis.outputs - 1) * axis.stride + axis.taps - axis.padding - size]
-    return functional.pad(spread, amounts)
+        amounts += [axis.padding, (axis.outputs - 1) * axis.stride + axis.reach - axis.padding - size]
+    return functional.pad(spread, amounts, value=fill)
+
+
+def _geometry(convolution: Convolution) -> dict[str, Any]:
+    return {
+        "stride": [axis.stride for axis in convolution.axes],
+        "dilation": [axis.dilation for axis in convolution.axes],
+        "groups": convolution.input_channels if convolution.channelwise else convolution.groups,
+    }
 
 
 def _correlate(x: Tensor, weight: Tensor, convolution: Convolution) -> Tensor:
-    return functional.conv3d(_padded(x, convolution), weight, stride=[axis.stride for axis in convolution.axes])
+    return functional.conv3d(_padded(x, convolution), weight, **_geometry(convolution))
+
+
+def _windows(x: Tensor, convolution: Convolution, fill: float) -> Tensor:
+    """The numbers that each output meets, along a new last axis."""
+    x = _padded(x, convolution, fill)
+    for index, axis in enumerate(convolution.axes, 2):
+        x = x.unfold(index, axis.reach, axis.stride)[..., :: axis.dilation]
+    return x.flatten(-3)
+
+
+def _remapped(kernel: Remap, x: Tensor) -> Tensor:
+    if isinstance(kernel.operation, ReduceChannels):
+        return x.amax(1, keepdim=True) if kernel.operation.maximum else x.sum(1, keepdim=True)
+    has_sources = torch.tensor(True)
+    for matrix in kernel.maps:
+        # Each axis in turn moves to the end.
+        x, counts = x.movedim(2, -1), torch.tensor(matrix.starts if matrix else [0, 1]).diff()
+        has_sources = has_sources[..., None] & (counts > 0)
+        if matrix:
+            terms = x[..., list(matrix.sources)] * x.new_tensor(matrix.weights)
+            x = x.new_zeros(*x.shape[:-1], matrix.outputs).index_add(-1, torch.repeat_interleave(counts), terms)
+    return torch.where(has_sources, x, kernel.operation.fill)
 
 
 def _merged(kernel: Merge, memory: list[Tensor], batch: int) -> Iterator[Pair]:

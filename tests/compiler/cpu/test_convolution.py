@@ -1,18 +1,24 @@
 """The convolution kernels under every kind of schedule, not only the ones that the planner likes."""
 
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import assume, given, settings, strategies
-from support import Ran, assert_close, assert_matches_float64, channel_counts, channels_last, on_target, targets
+from support import (
+    Ran,
+    any_schedule,
+    assert_close,
+    assert_matches_float64,
+    channel_counts,
+    channels_last,
+    on_target,
+    randomized,
+    targets,
+)
 from torch import nn
 
 import fuseline
-from fuseline.compiler import driver
 from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
-from fuseline.perf.schedule import spaces
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
 
@@ -20,31 +26,28 @@ LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 
 
-def any_schedule(random, tile=None):
-    def scheduler(convolution, batch, gradient, machine, winograd):
-        options = spaces(convolution, batch, gradient, machine, winograd)
-        space = random.choice([option for option in options if tile in (None, option.tile)])
-        return space.schedule(tuple(random.randrange(len(option)) for option in space.options))
-
-    return mock.patch.object(driver, "choose_schedule", scheduler)
-
-
 @strategies.composite
-def cases(draw, layers, kernels, strides):
+def cases(draw, layers, kernels, strides, dilations=(1,), grouping="none"):
     rank = draw(strategies.sampled_from([3, 2, 1]))
 
     def per_axis(choices):
         return tuple(draw(strategies.sampled_from(choices)) for _ in range(rank))
 
     kernel, stride, padding, extent = per_axis(kernels), per_axis(strides), per_axis([1, 0, 2]), per_axis(range(1, 14))
-    extra = {}
+    extra = {"dilation": per_axis(dilations)}
+    reach = [(k - 1) * gap + 1 for k, gap in zip(kernel, extra["dilation"], strict=True)]
     if layers is TRANSPOSED:
         extra["output_padding"] = tuple(draw(strategies.integers(0, step - 1)) for step in stride)
         extent = tuple(size // 2 + 1 for size in extent)
-        assume(all((e - 1) * s + k > 2 * p for e, s, k, p in zip(extent, stride, kernel, padding, strict=True)))
+        assume(all((e - 1) * s + k > 2 * p for e, s, k, p in zip(extent, stride, reach, padding, strict=True)))
     else:
-        extent = tuple(max(e, k - 2 * p) for e, k, p in zip(extent, kernel, padding, strict=True))
+        extent = tuple(max(e, k - 2 * p) for e, k, p in zip(extent, reach, padding, strict=True))
     inputs, outputs = draw(channel_counts), draw(channel_counts)
+    if grouping == "depthwise":
+        extra["groups"] = outputs = inputs
+    elif grouping == "some":
+        extra["groups"] = groups = draw(strategies.integers(2, 4))
+        inputs, outputs = groups * min(inputs, 17), groups * outputs
     torch.manual_seed(draw(strategies.integers(0, 1000)))
     layer = layers[rank](inputs, outputs, kernel, stride, padding, bias=draw(strategies.booleans()), **extra)
     x = torch.randn(draw(strategies.integers(1, 3)), inputs, *extent) + draw(strategies.sampled_from([0, 100]))
@@ -73,6 +76,33 @@ def test_any_kernel_stride_and_padding(case, random, target):
 @given(cases(TRANSPOSED, [2, 3, 1, 4], [2, 1, 3]), strategies.randoms(), targets)
 def test_transposed(case, random, target):
     check(case, random, target)
+
+
+@pytest.mark.parametrize("layers", [LAYERS, TRANSPOSED], ids=["ordinary", "transposed"])
+@pytest.mark.parametrize("grouping", ["none", "some", "depthwise"])
+@settings(max_examples=settings().max_examples // 2)
+@given(data=strategies.data(), random=strategies.randoms(), target=targets)
+def test_groups_dilation_and_long_kernels(layers, grouping, data, random, target):
+    check(data.draw(cases(layers, [3, 5, 1, 7, 2], [1, 2, 3], [1, 1, 2, 3], grouping)), random, target)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(21, 3), (48, 3), (21, 21)])
+@settings(max_examples=2)
+@given(random=strategies.randoms())
+def test_groups_with_masks_and_statistics_in_their_epilogues(channels, groups, random):
+    first, second = (nn.Conv2d(channels, channels, 3, padding=1, groups=groups, bias=bias) for bias in (True, False))
+    model = randomized(nn.Sequential(first, nn.ReLU(), second, nn.BatchNorm2d(channels), nn.ReLU()))
+    with any_schedule(random):
+        assert_matches_float64(model, torch.randn(3, channels, 9, 11))
+
+
+def test_five_taps_take_winograd_too():
+    ran = assert_matches_float64(nn.Conv3d(16, 16, 5, padding=2), 100 + torch.randn(1, 16, 13, 16, 19))
+    assert all(max(kernel.schedule.tile) == 2 for kernel in ran.kernels(Tiled))
+
+
+def test_output_padding_holds_real_sums():
+    assert_matches_float64(nn.ConvTranspose2d(16, 16, 3, 2, 1, output_padding=1), torch.randn(2, 16, 4, 4))
 
 
 @pytest.mark.parametrize("tile", [(4, 4, 4), (2, 4, 1), (1, 1, 1)])

@@ -225,3 +225,8 @@ def test_a_tensor_on_another_device_leaves_the_cpus_work_to_our_kernels():
 def test_instance_norm_rejects_what_eager_rejects():
     with pytest.raises(RuntimeError, match="mixed dtype"):
         fuseline.compile(nn.InstanceNorm1d(5, affine=True, dtype=torch.float64))(torch.randn(2, 5, 7))
+
+
+def test_a_transposed_convolution_with_no_output_raises_as_in_eager():
+    with pytest.raises(RuntimeError, match="too small"):
+        fuseline.compile(nn.Sequential(nn.ConvTranspose3d(1, 1, 2, padding=1), nn.Sigmoid()))(torch.ones(1, 1, 1, 1, 1))

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
 
-from fuseline.compiler.cpu.code import Code, Index, Register, Type, dot
+from fuseline.compiler.cpu.code import Index, Register, Type, dot
+from fuseline.compiler.cpu.functions import apply
 from fuseline.compiler.cpu.statistics import Accumulator, Parts
 from fuseline.compiler.cpu.task import Task
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Function, Shape
+from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Shape
 from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load, Segment
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide
 
@@ -78,7 +79,8 @@ class _SegmentWriter:
                 operands = step.operands if isinstance(step, Apply) else ()
                 self.levels.append(max((self.levels[operand] for operand in operands), default=PER_CHANNEL))
         # A block boundary inside a segment that starts off the vector grid shifts the lanes.
-        self.on_grid = vector_axis == WIDTH or box.channel_block is None or segment.start % task.lanes == 0
+        block = box.channel_block
+        self.on_grid = vector_axis == WIDTH or block is None or gcd(segment.start, block) % task.lanes == 0
 
     def emit(self) -> None:
         task, box, segment = self.task, self.box, self.segment
@@ -201,7 +203,7 @@ class _SegmentWriter:
             elif isinstance(step, Constant):
                 values[index] = self.task.constant(self.task.vector, step.value)
             else:
-                values[index] = _apply(self.task, step.function, *(values[operand] for operand in step.operands))
+                values[index] = apply(self.task, step.function, *(values[operand] for operand in step.operands))
 
     def _locate(self, access: Access, position: Sequence[Index]) -> tuple[Register, Index, int]:
         """The base pointer, the first lane's element, and the distance between lanes."""
@@ -247,30 +249,3 @@ class _SegmentWriter:
 
 def _word(lanes: int) -> Type:
     return Type(f"i{max(lanes, 8)}")
-
-
-def _apply(code: Code, function: Function, first: Register, *rest: Register) -> Register:
-    match function:
-        case Function.COPY:
-            return first
-        case Function.NEGATE:
-            return -first
-        case Function.RSQRT:
-            return code.constant(first.type, 1) / code.call(first.type, f"llvm.sqrt.{first.type.suffix}", first)
-        case Function.ADD:
-            return first + rest[0]
-        case Function.SUBTRACT:
-            return first - rest[0]
-        case Function.MULTIPLY:
-            return first * rest[0]
-        case Function.DIVIDE:
-            return first / rest[0]
-        case Function.LESS:
-            return first < rest[0]
-        case Function.LESS_EQUAL:
-            return first <= rest[0]
-        case Function.MULTIPLY_ADD:
-            return code.multiply_add(first, *rest)
-        case Function.SELECT:
-            return code.select(first, *rest)
-    raise NotImplementedError(f"the CPU's kernels have no {function.value}")

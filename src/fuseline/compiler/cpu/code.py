@@ -79,6 +79,9 @@ class Register:
     def __rshift__(self, other: "Register | int") -> "Register":
         return self.code.arithmetic("lshr", self, other)
 
+    def __lshift__(self, other: "Register | int") -> "Register":
+        return self.code.arithmetic("shl", self, other)
+
     def __neg__(self) -> "Register":
         return self.code.assign(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
@@ -171,13 +174,27 @@ class Code:
         self._allocations.append(f"{address.name} = alloca {kind}, i32 {number}, align 64")
         return address
 
+    def table(self, kind: Type, numbers: Sequence[float]) -> Callable[[Index], Register]:
+        """Constants that are looked up at run time."""
+        name = f"@table{next(self._numbers)}"
+        entries = ", ".join(f"{kind} {_literal(kind, number)}" for number in numbers)
+        self.declarations[name] = f"{name} = private constant [{len(numbers)} x {kind}] [{entries}]"
+
+        def look_up(index: Index) -> Register:
+            if isinstance(index, int):
+                return self.constant(kind, numbers[index])
+            return self.load(kind, self.offset(Register(self, POINTER, name), index, kind))
+
+        return look_up
+
     def arithmetic(self, name: str, left: Register, right: Register | float) -> Register:
         # No fast-math flags: NaNs stay NaNs, and a value that two kernels compute has the same bits in both.
         opcode = "f" + name if left.type.is_float else name
         return self.assign(left.type, f"{opcode} {left}, {self.coerce(left.type, right).name}")
 
     def compare(self, relation: str, left: Register, right: Register | float) -> Register:
-        opcode = f"fcmp o{relation}" if left.type.is_float else f"icmp s{relation}"
+        sign = "" if relation == "eq" else "s"
+        opcode = f"fcmp o{relation}" if left.type.is_float else f"icmp {sign}{relation}"
         return self.assign(left.type.of("i1"), f"{opcode} {left}, {self.coerce(left.type, right).name}")
 
     def select(self, condition: Register, if_set: Register, if_clear: Register | float) -> Register:

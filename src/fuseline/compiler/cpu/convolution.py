@@ -8,15 +8,24 @@ is the case with one position and no transforms.
 from collections.abc import Callable
 from math import prod
 
-from fuseline.compiler.cpu.code import INDEX, Index, Register, dot, unravel
+from fuseline.compiler.cpu.code import Index, Register, dot, unravel
 from fuseline.compiler.cpu.product import RegisterTile, grid_offsets
-from fuseline.compiler.cpu.staging import Channels, Place, Side, channel_block, locate_box, make_sides
+from fuseline.compiler.cpu.staging import (
+    Channels,
+    Place,
+    Side,
+    add_to_share,
+    channel_block,
+    each_box_of_share,
+    each_tap,
+    locate_box,
+    make_sides,
+)
 from fuseline.compiler.cpu.statistics import Parts
 from fuseline.compiler.cpu.task import Task
 from fuseline.compiler.cpu.winograd import Matrix, Transforms, transforms, transpose
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Filters, Tiled
 from fuseline.ir.layout import LINE_FLOATS
-from fuseline.ir.tiling import Cut
 
 # Input channels in one iteration of the innermost loop.
 UNROLL = 4
@@ -31,8 +40,9 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
     # Neighbouring tasks share a block of weights, which is what a large layer cannot keep in cache.
     boxes = task.tasks // kernel.output_blocks
     place = locate_box(task, kernel, task.index % boxes)
-    sources = Channels(0, convolution.input_channels, None)
-    results = channel_block(task, task.index // boxes, schedule.output_block, convolution.output_channels)
+    filters = kernel.filters
+    results = channel_block(task, task.index // boxes, schedule.output_block, filters.output_channels, filters.groups)
+    sources = channel_block(task, results.group, filters.input_channels, filters.input_channels, filters.groups)
 
     inputs.load(kernel.prologue, place, sources)
     inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
@@ -53,17 +63,15 @@ def _correlate(task: Task, kernel: Correlate, inputs: Side, outputs: Side, place
         task.loop(0, results.count, filters.columns) as column,
         task.loops(spreads) as phases,
     ):
-        counts, first_taps, first_inputs = zip(*map(_phase, kernel.cuts, phases), strict=True)
-        weights = (results.start + column) // filters.columns * tile_stride + position * position_stride
-        weights = task.offset(task.argument(0), weights + dot(first_taps, tap_strides))
-        source = task.offset(inputs.slots, position * lanes + dot(first_inputs, source_strides))
+        corner = _column_tile(filters, results, column) * tile_stride + position * position_stride
+        weights, source = task.offset(task.argument(0), corner), task.offset(inputs.slots, position * lanes)
         result = position * lanes + column // lanes * vector_stride + dot(phases, result_strides)
         with task.loops(place.cells, schedule.rows) as cell:
             rows = grid_offsets(schedule.rows, inputs.cell_strides)
             tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [lanes]))
-            with task.loops(counts) as taps:
-                left = task.offset(source, dot(cell, inputs.cell_strides) + dot(taps, source_strides))
-                right = task.offset(weights, dot(taps, list(map(int.__mul__, tap_strides, spreads))))
+            with each_tap(task, kernel.cuts, phases) as (taps, places):
+                left = task.offset(source, dot(cell, inputs.cell_strides) + dot(places, source_strides))
+                right = task.offset(weights, dot(taps, tap_strides))
                 _sum_channels(task, kernel, tile, left, right, inputs.slot_layout.vector_stride)
             destination = task.offset(outputs.slots, result + dot(cell, outputs.cell_strides))
             rows = grid_offsets(schedule.rows, outputs.cell_strides)
@@ -71,20 +79,15 @@ def _correlate(task: Task, kernel: Correlate, inputs: Side, outputs: Side, place
                 task.store(value, address)
 
 
-def _phase(cut: Cut, phase: Index) -> tuple[Index, Index, Index]:
-    """How many taps an output phase uses, the first of them, and the staged input that it meets."""
-    spread, padding = cut.axis.spread, cut.axis.padding
-    if spread == 1:
-        return cut.taps, 0, 0
-    first = (padding % spread + spread - phase) % spread
-    return (cut.taps + spread - 1 - first) // spread, first, (phase + first - padding % spread) // spread
+def _column_tile(filters: Filters, results: Channels, column: Index) -> Index:
+    return results.group * filters.tiles_per_group + (results.start_in_group + column) // filters.columns
 
 
 def _sum_channels(
     task: Task, kernel: Correlate, tile: RegisterTile, left: Register, right: Register, vector_stride: int
 ) -> None:
     lanes, columns = task.lanes, kernel.filters.columns
-    whole, rest = divmod(kernel.convolution.input_channels, lanes)
+    whole, rest = divmod(kernel.filters.input_channels, lanes)
     for start, stop, width in ((0, whole, lanes), (whole, whole + 1, rest)):
         if start == stop or width == 0:
             continue
@@ -99,22 +102,19 @@ def _sum_channels(
 
 
 def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
-    convolution, schedule = kernel.convolution, kernel.schedule
+    filters, schedule = kernel.filters, kernel.schedule
     inputs, outputs = make_sides(task, kernel, gradient=True)
     share, input_block, output_block = unravel(task.index, [kernel.input_blocks, kernel.output_blocks])
-    sources = channel_block(task, input_block, schedule.input_block, convolution.input_channels)
-    results = channel_block(task, output_block, schedule.output_block, convolution.output_channels)
-    shares = task.tasks // (kernel.input_blocks * kernel.output_blocks)
-    boxes = (task.batch + (schedule.box[0] - 1)) // schedule.box[0] * kernel.boxes_per_sample
-    sums = task.offset(task.argument(0), share * kernel.filters.elements)
-    first = boxes * share // shares
-    with task.loop(first, boxes * (share + 1) // shares) as number:
-        place = locate_box(task, kernel, number)
+    results = channel_block(task, output_block, schedule.output_block, filters.output_channels, filters.groups)
+    input_block = results.group * kernel.input_blocks + input_block
+    sources = channel_block(task, input_block, schedule.input_block, filters.input_channels, filters.groups)
+    sums = task.offset(task.argument(0), share * filters.elements)
+    with each_box_of_share(task, kernel, share) as (place, has_sums):
         inputs.load(kernel.prologue, place, sources)
         inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
         outputs.load(kernel.gradient_prologue, place, results)
         outputs.transform(_matrices(kernel, lambda t: transpose(t.output)), place, results, to_slots=True)
-        _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, task.coerce(INDEX, number) > first)
+        _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums)
 
 
 def _sum_cells(
@@ -130,7 +130,9 @@ def _sum_cells(
 ) -> None:
     schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
     tile_stride, position_stride, *row_strides, _ = filters.strides
-    source_strides = inputs.slot_layout.strides[1:]
+    source_strides = [
+        s * axis.axis.dilation for s, axis in zip(inputs.slot_layout.strides[1:], kernel.cuts, strict=True)
+    ]
     source_vector, result_vector = inputs.slot_layout.vector_stride, outputs.slot_layout.vector_stride
     with (
         task.loop(0, prod(filters.points)) as position,
@@ -142,8 +144,8 @@ def _sum_cells(
         right = task.offset(outputs.slots, position * lanes + column // lanes * result_vector)
         rows = grid_offsets(schedule.rows, [*source_strides, 1])
         tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [result_vector]))
-        corner = (results.start + column) // filters.columns * tile_stride + position * position_stride
-        destination = task.offset(sums, corner + dot([*taps, sources.start + channel], row_strides))
+        corner = _column_tile(filters, results, column) * tile_stride + position * position_stride
+        destination = task.offset(sums, corner + dot([*taps, sources.start_in_group + channel], row_strides))
         rows = grid_offsets(schedule.rows, row_strides)
         for row in rows:
             for offset in range(0, filters.columns, LINE_FLOATS):
@@ -153,13 +155,7 @@ def _sum_cells(
                 task.offset(left, dot(cell, inputs.cell_strides)), task.offset(right, dot(cell, outputs.cell_strides))
             )
         finished = list(tile.results(destination, rows, grid_offsets([schedule.vectors], [lanes])))
-        # A box is summed from zero and added once, which keeps rounding errors from growing with the volume.
-        with task.when(has_sums):
-            for value, address in finished:
-                task.store(value + task.load(task.vector, address), address)
-        with task.when(task.assign(has_sums.type, f"xor {has_sums}, 1")):
-            for value, address in finished:
-                task.store(value, address)
+        add_to_share(task, finished, has_sums)
 
 
 def _matrices(kernel: Tiled, pick: Callable[[Transforms], Matrix]) -> list[Matrix | None]:

@@ -63,17 +63,20 @@ class _Filter:
 def _each_filter(task: Task, kernel: Pack | Unpack, weight_argument: int, packed_argument: int) -> Iterator[_Filter]:
     filters = kernel.filters
     tile_stride, position_stride, *tap_strides, row_stride, _ = filters.strides
-    tile, group = unravel(task.index, [ceil_divide(filters.input_channels, ROW_GROUP)])
+    tile, rows = unravel(task.index, [ceil_divide(filters.input_channels, ROW_GROUP)])
+    group, tile_in_group = unravel(tile, [filters.tiles_per_group]) if filters.groups > 1 else (0, tile)
     points = dense_strides(filters.points)
     work = Grid(task.reserve(prod(filters.points) * task.lanes), [stride * task.lanes for stride in points])
     pairs = list(zip(filters.tile, filters.taps, strict=True))
     with (
-        task.loop(group * ROW_GROUP, task.minimum((group + 1) * ROW_GROUP, filters.input_channels)) as row,
+        task.loop(rows * ROW_GROUP, task.minimum((rows + 1) * ROW_GROUP, filters.input_channels)) as row,
         task.loops(filters.direct_taps) as direct,
         task.loop(0, filters.columns, task.lanes) as column,
     ):
-        channel = tile * filters.columns + column
-        weight = kernel.weight.offset + dot([channel, row, *direct], kernel.weight.strides)
+        channel = tile_in_group * filters.columns + column
+        weight = (
+            kernel.weight.offset + group * kernel.group_stride + dot([channel, row, *direct], kernel.weight.strides)
+        )
         packed = dot([tile, *direct, row, column], [tile_stride, *tap_strides, row_stride, 1])
         ragged = filters.output_channels % filters.columns != 0
         yield _Filter(

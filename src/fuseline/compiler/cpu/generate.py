@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from fuseline.compiler.cpu.channelwise import generate_depthwise, generate_depthwise_gradient, generate_pool
 from fuseline.compiler.cpu.convolution import generate_correlate, generate_gradient
 from fuseline.compiler.cpu.filters import generate_pack, generate_unpack
+from fuseline.compiler.cpu.remap import generate_remap
 from fuseline.compiler.cpu.statistics import generate_merge
 from fuseline.compiler.cpu.sweep import generate_sweep
 from fuseline.compiler.cpu.task import Task, module
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Unpack
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Kernel, Merge, Pack, Pool, Remap, Sweep, Unpack
 from fuseline.perf.machine import Target
 
 
@@ -30,7 +32,11 @@ def generate(kernel: Kernel, target: Target, architecture: str) -> Source:
         case Unpack():
             generate_unpack(task, kernel)
         case Correlate():
-            generate_correlate(task, kernel)
+            (generate_depthwise if kernel.convolution.channelwise else generate_correlate)(task, kernel)
         case CorrelateGradient():
-            generate_gradient(task, kernel)
+            (generate_depthwise_gradient if kernel.convolution.channelwise else generate_gradient)(task, kernel)
+        case Pool():
+            generate_pool(task, kernel)
+        case Remap():
+            generate_remap(task, kernel)
     return Source(module(task, architecture), task.scratch_floats)

@@ -1,8 +1,9 @@
 """A box of a convolution in a thread's scratch memory, as voxels and in the Winograd domain."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from fuseline.compiler.cpu.body import Box, Stage, emit_body
@@ -48,17 +49,23 @@ class Channels:
     start: Index
     stop: Index
     block: int | None
-    """None if it takes them all."""
+    """What its start is a multiple of; None if it takes them all."""
+    group: Index = 0
+    start_in_group: Index = 0
 
     @property
     def count(self) -> Index:
         return self.stop - self.start
 
 
-def channel_block(task: Task, number: Index, block: int, channels: int) -> Channels:
-    if block >= channels:
+def channel_block(task: Task, number: Index, block: int, channels: int, groups: int = 1) -> Channels:
+    """`channels` is for one group, and blocks are numbered through all groups."""
+    if block >= channels and groups == 1:
         return Channels(0, channels, None)
-    return Channels(number * block, task.minimum((number + 1) * block, channels), block)
+    group, within = unravel(number, [ceil_divide(channels, block)]) if groups > 1 else (0, number)
+    start, stop = within * block, task.minimum((within + 1) * block, channels)
+    multiple = block if groups == 1 else channels if block >= channels else gcd(block, channels)
+    return Channels(group * channels + start, group * channels + stop, multiple, group, start)
 
 
 @dataclass(frozen=True)
@@ -107,8 +114,13 @@ class Side:
             for axis, stride in zip(self.cuts, self.slot_layout.strides, strict=True)
         ]
 
-    def load(self, body: Body, place: Place, channels: Channels) -> None:
-        """Fills `voxels` through a prologue. Padding is zero after the prologue, not before it."""
+    def with_own_memory(self) -> "Side":
+        """For a side that is not transformed."""
+        self.voxels = self.slots = self.task.reserve(self.slot_layout.floats)
+        return self
+
+    def load(self, body: Body, place: Place, channels: Channels, padding: float = 0) -> None:
+        """Fills `voxels` through a prologue. Padding comes after the prologue, not before it."""
         task, origin, (extents, _) = self.task, self._origin(place), self._extents(place.cells)
         starts, stops = self._inside(place)
         strides = self.voxel_layout.strides
@@ -120,7 +132,7 @@ class Side:
             pointer = task.offset(self.voxels, dot(row, strides[:-1]))
             for begin, end in ((0, task.minimum(low, high)), (task.maximum(high, 0), extents[-1])):
                 with task.loop(begin * strides[-1], end * strides[-1], task.lanes) as offset:
-                    task.store(task.constant(task.vector, 0), task.offset(pointer, offset))
+                    task.store(task.constant(task.vector, padding), task.offset(pointer, offset))
         self.run(body, place, channels)
 
     def run(self, body: Body, place: Place, channels: Channels, parts: Parts | None = None) -> None:
@@ -171,9 +183,8 @@ def make_sides(task: Task, kernel: Tiled, gradient: bool) -> tuple[Side, Side]:
         return task.reserve(max(layout.floats for layout in layouts))
 
     if not inputs.transformed:
-        inputs.voxels = inputs.slots = reserve(inputs.slot_layout)
-        outputs.voxels = outputs.slots = reserve(outputs.slot_layout)
-    elif gradient:
+        return inputs.with_own_memory(), outputs.with_own_memory()
+    if gradient:
         inputs.slots = reserve(inputs.slot_layout)
         inputs.voxels = outputs.slots = reserve(inputs.voxel_layout, outputs.slot_layout)
         outputs.voxels = reserve(outputs.voxel_layout)
@@ -181,3 +192,38 @@ def make_sides(task: Task, kernel: Tiled, gradient: bool) -> tuple[Side, Side]:
         inputs.slots = outputs.voxels = reserve(inputs.slot_layout, outputs.voxel_layout)
         inputs.voxels = outputs.slots = reserve(inputs.voxel_layout, outputs.slot_layout)
     return inputs, outputs
+
+
+@contextmanager
+def each_tap(task: Task, cuts: Sequence[Cut], phases: Sequence[Index]) -> Iterator[tuple[list[Index], list[Index]]]:
+    """Loops over the taps that these output phases use. It yields them, and the staged inputs that they meet."""
+    with ExitStack() as loops:
+        taps, inputs = [], []
+        for axis, phase in zip(cuts, phases, strict=True):
+            used = [axis.phase_taps(each) for each in range(axis.axis.spread)]
+            columns = zip(*((len(pairs), *(pairs or [(0, 0)])[0]) for pairs in used), strict=True)
+            count, tap, first = (c[0] if len(set(c)) == 1 else task.table(INDEX, c)(phase) for c in columns)
+            index, common = loops.enter_context(task.loop(0, count)), gcd(axis.axis.spread, axis.axis.dilation)
+            taps.append(tap + index * (axis.axis.spread // common))
+            inputs.append(first + index * (axis.axis.dilation // common))
+        yield taps, inputs
+
+
+@contextmanager
+def each_box_of_share(task: Task, kernel: Tiled, share: Index) -> Iterator[tuple[Place, Register]]:
+    """The boxes that one share of a weight gradient sums, and whether one has gone before."""
+    shares = task.tasks // (kernel.input_blocks * kernel.output_blocks)
+    boxes = (task.batch + (kernel.schedule.box[0] - 1)) // kernel.schedule.box[0] * kernel.boxes_per_sample
+    first = boxes * share // shares
+    with task.loop(first, boxes * (share + 1) // shares) as number:
+        yield locate_box(task, kernel, number), task.coerce(INDEX, number) > first
+
+
+def add_to_share(task: Task, sums: Sequence[tuple[Register, Register]], has_sums: Register) -> None:
+    """A box is summed from zero and added once, which keeps rounding errors from growing with the volume."""
+    with task.when(has_sums):
+        for value, address in sums:
+            task.store(value + task.load(task.vector, address), address)
+    with task.when(task.assign(has_sums.type, f"xor {has_sums}, 1")):
+        for value, address in sums:
+            task.store(value, address)

@@ -25,6 +25,10 @@ _FUNCTIONS = {
     Function.NEGATE: "{0} * -1.0",
     # Its plain division and square root are approximate.
     Function.RSQRT: "tl.div_rn(tl.full({0}.shape, 1, tl.float32), tl.sqrt_rn({0}))",
+    Function.SQRT: "tl.sqrt_rn({0})",
+    Function.EXP: "tl.exp({0})",
+    Function.LOG: "tl.log({0})",
+    Function.EQUAL: "{0} == {1}",
     Function.ROUND_TO_FLOAT16: "{0}.to(tl.float16).to(tl.float32)",
     Function.ROUND_TO_BFLOAT16: "{0}.to(tl.bfloat16).to(tl.float32)",
     Function.ADD: "{0} + {1}",

@@ -1,7 +1,7 @@
 """From an ATen graph to ours. An operator with no rule, or one that its rule declines, is left to PyTorch."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +10,17 @@ from torch import fx
 from fuseline import torch_internals
 from fuseline.compiler.driver import Options
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import RANK, External, Graph, Origin, Shape, Value
-from fuseline.ir.layout import as_field
+from fuseline.ir.graph import RANK, External, Graph, Origin, Shape, Value, Window
+from fuseline.ir.layout import as_field, typical_batch
 from fuseline.ir.normalization import Statistics
 
-Fields = Value | Sequence[Value | None]
+Deferred = Callable[[torch.Tensor], Value]
+"""Makes a result that is no field, as a tensor like the example, if something asks for it."""
+Fields = Value | Sequence[Value | Deferred | None]
 Rule = Callable[..., Fields]
 """Takes the `Lowering` and the operator's own arguments. A result that it leaves as None is never made, unless
 something asks for it: PyTorch then runs the operator too."""
+_VIEW = "a view, which moves no data"
 
 
 class DeclinedError(Exception):
@@ -35,16 +38,23 @@ class Lowering:
         """The one being lowered."""
         self.statistics: dict[fx.Node, Statistics] = {}
         """Of each norm, for its backward."""
+        self.winners: dict[fx.Node, tuple[Value, Window]] = {}
+        """Of each max pooling, for its backward."""
+        self.labels: dict[Hashable, Value] = {}
+        """The masks that a loss shares with its backward."""
+        examples = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder") if not _is_tangent(node))
+        self.typical_batch = typical_batch(e.shape for e in examples if isinstance(e, torch.Tensor) and _is_static(e))
         self.channel_sums: dict[Value, Value] = {}
         """Sums over batch and voxels that are known without adding anything up."""
         self._fields: dict[fx.Node, Fields] = {}
+        self._deferred: dict[fx.Node, Deferred] = {}
         self._tensors: dict[fx.Node, Value] = {}
         self._tuples: dict[fx.Node, list[Value | None]] = {}
 
     def field(self, node: fx.Node, rank: int | None = None) -> Value:
         """The node as a field, broadcast to `rank` axes."""
         example = example_of(node)
-        self._require_field(example)
+        self.require_field(example)
         shape = as_field((1,) * (0 if rank is None else rank - example.dim()) + tuple(example.shape))
         known = self._fields.get(node)
         if isinstance(known, Value) and known.shape == shape:
@@ -57,7 +67,15 @@ class Lowering:
     def any_field(self, node: fx.Node) -> Value:
         """The node as a field, with its unit axes wherever they happen to be."""
         known = self._fields.get(node)
-        return known if isinstance(known, Value) else self.field(node)
+        return known if isinstance(known, Value) and not known.is_mask else self.field(node)
+
+    def mask(self, node: fx.Node) -> Value:
+        """The result of one of our own comparisons, broadcast to the rank of the node being lowered."""
+        known, shape = self._fields.get(node), tuple(example_of(node).shape)
+        wanted = as_field((1,) * (len(self.result_shape) - len(shape)) + shape)
+        if not (isinstance(known, Value) and known.is_mask and known.shape == wanted):
+            raise DeclinedError("its condition is a tensor of PyTorch's")
+        return known
 
     @property
     def result_shape(self) -> Shape:
@@ -67,17 +85,24 @@ class Lowering:
         """The node as a tensor with the strides that eager execution gives it."""
         if node not in self._tensors:
             field = self._fields.get(node)
-            if isinstance(field, Value) and not _is_view(node):
+            source_is_view = node.target is operator.getitem and _is_view(node.all_input_nodes[0])
+            if node in self._deferred:
+                self._tensors[node] = self._deferred[node](example_of(node))
+            elif isinstance(field, Value) and field.is_mask:
+                self._fall_back(node, "PyTorch needs the result as a tensor of torch.bool")
+            elif isinstance(field, Value) and not _is_view(node) and not source_is_view:
                 example = example_of(node)
                 self._tensors[node] = self.builder.export(field, example.shape, example.stride())
             elif node.target is operator.getitem:
                 source, index = node.args
                 assert isinstance(source, fx.Node)
                 if source not in self._tuples:
-                    self._fall_back(source, "a result is needed that the fused form does not make")
+                    self._fall_back(
+                        source, _VIEW if source_is_view else "a result is needed that the fused form does not make"
+                    )
                 self._tensors[node] = self._tuples[source][index]  # type: ignore[index,assignment]
             else:
-                self._fall_back(node, "a view, which moves no data")
+                self._fall_back(node, _VIEW)
         return self._tensors[node]
 
     def lower(self, forward_outputs: int | None) -> Graph:
@@ -88,7 +113,7 @@ class Lowering:
         results = torch_internals.tree_leaves(nodes[-1].args)
         split = len(results) if forward_outputs is None else forward_outputs
         placeholders = [node for node in nodes if node.op == "placeholder"]
-        tangents = [node for node in placeholders if forward_outputs is not None and "tangent" in str(node.target)]
+        tangents = [node for node in placeholders if forward_outputs is not None and _is_tangent(node)]
         primals = [node for node in placeholders if node not in tangents]
         late = _backward_nodes(nodes, tangents, results[:split]) if forward_outputs is not None else set()
         for node in placeholders:
@@ -125,8 +150,11 @@ class Lowering:
         elif node.target is operator.getitem:
             source, index = node.args
             fields = self._fields.get(source)  # type: ignore[arg-type]
-            if isinstance(fields, Sequence) and (field := fields[index]):  # type: ignore[index]
+            field = fields[index] if isinstance(fields, Sequence) else None  # type: ignore[index]
+            if isinstance(field, Value):
                 self._fields[node] = field
+            elif field:
+                self._deferred[node] = field
         else:
             try:
                 self._fields[node] = self._apply_rule(node)
@@ -141,14 +169,16 @@ class Lowering:
         if isinstance(fields, Value):
             return self._as_result(fields, example_of(node))
         pairs = zip(fields, node.meta["val"], strict=True)
-        return [None if f is None or example is None else self._as_result(f, example) for f, example in pairs]
+        return [None if e is None else self._as_result(f, e) if isinstance(f, Value) else f for f, e in pairs]
 
     def _as_result(self, field: Value, example: torch.Tensor) -> Value:
         """Rounding where eager does keeps a value the same, whether it is stored or evaluated again."""
-        self._require_field(example)
+        if field.is_mask:
+            return field
+        self.require_field(example)
         return self.builder.cast(field, example.dtype)
 
-    def _require_field(self, example: torch.Tensor) -> None:
+    def require_field(self, example: torch.Tensor) -> None:
         machine = self.options.machine
         if example.device != machine.device:
             raise DeclinedError(f"the kernels run on {machine.device}, and a tensor is on {example.device}")
@@ -207,6 +237,15 @@ def _is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
 
 
+def _is_tangent(placeholder: fx.Node) -> bool:
+    return "tangent" in str(placeholder.target)
+
+
+def _is_static(example: torch.Tensor) -> bool:
+    dense = example.layout == torch.strided and not example.is_nested
+    return dense and all(isinstance(number, int) for number in (*example.shape, *example.stride()))
+
+
 def _require_static(node: fx.Node) -> None:
     if node.op in ("output", "get_attr"):
         results = torch_internals.tree_leaves(node.args)
@@ -221,7 +260,7 @@ def _require_static(node: fx.Node) -> None:
             continue
         if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
             raise DeclinedError(f"{node.name} is not a dense tensor")
-        if not all(isinstance(number, int) for number in (*item.shape, *item.stride())):
+        if not _is_static(item):
             raise DeclinedError(f"the shape of {node.name} depends on the data")
 
 

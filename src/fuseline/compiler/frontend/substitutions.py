@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fuseline.compiler.driver import current_options, why_no_kernels
+from fuseline.compiler.frontend.interpolation import interpolate
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -66,4 +67,8 @@ def _has_kernels(x: torch.Tensor) -> bool:
     return not why_no_kernels(x.device) and x.dtype in current_options(device=x.device).machine.target.dtypes
 
 
-_SUBSTITUTES: dict[Any, Any] = {functional.instance_norm: _instance_norm, functional.batch_norm: _batch_norm}
+_SUBSTITUTES: dict[Any, Any] = {
+    functional.instance_norm: _instance_norm,
+    functional.batch_norm: _batch_norm,
+    functional.interpolate: interpolate,
+}

@@ -4,7 +4,8 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from fuseline.compiler.plan.expressions import Expression, Expressions
-from fuseline.ir.graph import Convolve, Elementwise, Graph, Node, Reduce, Shape, Statistic, Value, View
+from fuseline.ir.graph import CHANNEL, Anchor, Convolve, Elementwise, Graph, Node, Reduce, Shape, Statistic, Value, View
+from fuseline.ir.layout import planned_bytes, typical_batch
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work
@@ -27,11 +28,24 @@ class Group:
 
     @property
     def results(self) -> list[Value]:
-        return [*(self.anchor.outputs if self.anchor else ()), *self.stores]
+        """What its epilogue has at hand."""
+        return [*(self.anchor.outputs[:1] if self.anchor else ()), *self.stores]
+
+    def writes_whole_vectors(self, lanes: int) -> bool:
+        """A mask needs that, and a group of a convolution may end in the middle of one."""
+        operation = self.anchor and self.anchor.operation
+        if not isinstance(operation, Convolve) or self.anchor is None or operation.window.groups == 1:
+            return True
+        groups, (inputs, outputs) = (
+            operation.window.groups,
+            (v.shape[CHANNEL] for v in (self.anchor.inputs[0], self.anchor.output)),
+        )
+        return inputs == outputs == groups or outputs // groups % lanes == 0
 
 
 def fuse(graph: Graph, stored: Set[Value], machine: Machine) -> list[Group]:
     expressions = Expressions(graph, stored)
+    batch = typical_batch(value.shape for value in graph.inputs)
     groups: list[Group] = []
     places: dict[Value, int] = {}
     accumulated: set[tuple[Value, Statistic]] = set()
@@ -46,6 +60,7 @@ def fuse(graph: Graph, stored: Set[Value], machine: Machine) -> list[Group]:
             fits = (
                 group.backward == node.backward and group.shape == shape and group.breaks in (None, expression.breaks)
             )
+            fits = fits and (not node.outputs[0].is_mask or group.writes_whole_vectors(machine.target.lanes))
             if fits and all(leaf in group.results and leaf not in expression.shifted for leaf in own):
                 # A prologue's reads are of another box than the epilogue's, so only a sweep shares them.
                 shared = [
@@ -53,7 +68,7 @@ def fuse(graph: Graph, stored: Set[Value], machine: Machine) -> list[Group]:
                 ]
                 # Joining an earlier, unrelated kernel would save a launch but keep the result alive for longer.
                 if shared or place == len(groups) - 1:
-                    work = Work(memory_bytes=sum(leaf.stored_bytes for leaf in shared))
+                    work = Work(memory_bytes=sum(planned_bytes(leaf, batch) for leaf in shared))
                     savings[place] = seconds(work, machine)
         place = max(savings, key=savings.__getitem__, default=len(groups))
         if place == len(groups):
@@ -71,7 +86,7 @@ def fuse(graph: Graph, stored: Set[Value], machine: Machine) -> list[Group]:
             continue
         if isinstance(operation, View):
             continue
-        group = Group(node, node.backward, node.output.shape if isinstance(operation, Convolve) else None)
+        group = Group(node, node.backward, node.outputs[0].shape if isinstance(operation, Anchor) else None)
         if isinstance(operation, Reduce):
             (operand,) = node.inputs
             if (operand, operation.statistic) not in accumulated:

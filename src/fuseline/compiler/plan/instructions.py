@@ -9,7 +9,7 @@ import torch
 from fuseline.compiler.plan.bodies import BodyWriter, Partial, Placement, Signature
 from fuseline.compiler.plan.expressions import Expressions
 from fuseline.compiler.plan.fusion import Group
-from fuseline.compiler.plan.simplify import feeding_convolutions
+from fuseline.compiler.plan.simplify import feeding_prologues
 from fuseline.compiler.plan.sweeps import Walk, choose_walk
 from fuseline.ir.graph import (
     BATCH,
@@ -20,9 +20,13 @@ from fuseline.ir.graph import (
     Convolve,
     External,
     Graph,
+    MaxPool,
+    MaxPoolGradient,
     Node,
     Origin,
     Reduce,
+    ReduceChannels,
+    Resample,
     Shape,
     Statistic,
     Value,
@@ -30,12 +34,35 @@ from fuseline.ir.graph import (
     WeightGradient,
     Window,
 )
-from fuseline.ir.kernels import Access, Body, Correlate, CorrelateGradient, Kernel, Merge, Pack, Sweep, Tiled, Unpack
-from fuseline.ir.layout import ceil_divide, channels_last, dense_strides, round_up, significant
+from fuseline.ir.kernels import (
+    Access,
+    Body,
+    Correlate,
+    CorrelateGradient,
+    Kernel,
+    Merge,
+    Pack,
+    Pool,
+    Remap,
+    Sweep,
+    Tiled,
+    Unpack,
+)
+from fuseline.ir.layout import (
+    ceil_divide,
+    channels_last,
+    dense_strides,
+    planned,
+    planned_bytes,
+    round_up,
+    significant,
+    typical_batch,
+)
 from fuseline.ir.program import Fallback, Instruction, Launch
-from fuseline.ir.tiling import describe_convolution
+from fuseline.ir.tiling import Convolution, describe_convolution
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
+from fuseline.perf.remapping import choose_remap_box
 from fuseline.perf.schedule import Scheduler
 
 
@@ -52,7 +79,8 @@ class InstructionWriter:
         self._backward, self._origins = False, tuple[Origin, ...]()
         self._numbers = graph.unused_numbers()
         self._read = {value for group in groups for value in group.reads}
-        self._feeding_convolutions = feeding_convolutions(graph)
+        self._feeding_prologues = feeding_prologues(graph)
+        self._batch = typical_batch(value.shape for value in graph.inputs)
         self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
         # A field that we compute for PyTorch is allocated as the tensor that PyTorch is to see.
         views = (node for node in graph.nodes if isinstance(node.operation, View))
@@ -79,6 +107,10 @@ class InstructionWriter:
                 self._correlate(group, group.anchor, operation)
             case WeightGradient(window):
                 self._weight_gradient(group.anchor, window)
+            case MaxPool(window) | MaxPoolGradient(window):
+                self._pool(group, group.anchor, window)
+            case Resample() | ReduceChannels() as operation:
+                self._remap(group, group.anchor, operation)
 
     def _origins_of(self, group: Group) -> tuple[Origin, ...]:
         anchor, expressions = group.anchor, self.expressions
@@ -87,8 +119,7 @@ class InstructionWriter:
         nodes += [
             user for operand in operands for user in self.graph.users[operand] if isinstance(user.operation, Reduce)
         ]
-        if anchor and isinstance(anchor.operation, Convolve | WeightGradient):
-            operands += anchor.inputs
+        operands += anchor.staged if anchor else ()
         nodes += [node for operand in operands for node in expressions.reading(operand).nodes]
         # A constant is shared by all who use it, so its origin says nothing.
         nodes = sorted((n for n in nodes if not isinstance(n.operation, Constant)), key=self.graph.order.__getitem__)
@@ -98,17 +129,17 @@ class InstructionWriter:
         shape = group.shape
         assert shape is not None
         for value in group.stores:
-            if value in self._feeding_convolutions and not value.is_mask:
+            if value in self._feeding_prologues and not value.is_mask:
                 self._place(value)
         settled = [self._placements[v].strides for v in (*group.reads, *group.stores) if v in self._placements]
-        walk = choose_walk(shape, settled, self.machine)
+        walk = replace(choose_walk(planned(shape, self._batch), settled, self.machine), shape=shape)
         if self.machine.target.is_gpu:
             per_sample = any(self._is_per_sample(*statistic) for statistic in group.statistics)
             box, channel_block = walk.gpu_box(self.machine, settled, bool(group.statistics), per_sample)
         else:
             box, channel_block = walk.box(self.machine)
         kernel = Sweep(shape[CHANNEL], walk.extent, box, channel_block, walk.vector_axis, ())
-        moved = sum(value.stored_bytes for value in (*group.reads, *group.stores))
+        moved = sum(planned_bytes(value, self._batch) for value in (*group.reads, *group.stores))
         streams = moved > self.machine.level3_bytes
         writer = BodyWriter(self.expressions, self._placements, Signature(), walk.restride, streams)
         body, outputs = self._epilogue(group, writer, walk, box[0], kernel.boxes_per_sample)
@@ -117,8 +148,8 @@ class InstructionWriter:
     def _epilogue(
         self, group: Group, writer: BodyWriter, walk: Walk, samples_per_box: int, boxes_per_sample: int
     ) -> tuple[Body, list[Value]]:
-        shape, anchor = walk.shape, group.anchor.output if group.anchor else None
-        raw = [anchor] if anchor and (anchor in self._read or anchor.strides is not None) else []
+        shape, anchor = walk.shape, group.anchor.outputs[0] if group.anchor else None
+        raw = [anchor] if anchor and self._is_stored(anchor) else []
         stores = [*raw, *group.stores]
         outputs = [self._place(value, walk).buffer for value in stores]
         partials = []
@@ -147,17 +178,18 @@ class InstructionWriter:
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
         (x, weight), result = node.inputs, node.output
         convolution, steps = describe_convolution(x.shape, result.shape, operation.window, operation.transposed)
-        batch = x.shape[BATCH]
-        schedule = self.scheduler(convolution, batch, False, self.machine)
-        tiled = Tiled(convolution, schedule, self.machine.target.lanes)
+        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=False)
+        schedule = tiled.schedule
 
         filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
+        first, second, *taps = placement.strides
         access = Access(0, placement.strides)
         if operation.transposed:
-            inputs, outputs, *taps = placement.strides
             last = sum((size - 1) * stride for size, stride in zip(operation.window.kernel, taps, strict=True))
-            access = Access(0, (outputs, inputs, *(-stride for stride in taps)), last)
-        self._launch(Pack(tiled.filters, access), _signature(placement.buffer, filters), [filters], 1)
+            channels = (first, second) if convolution.channelwise else (second, first)
+            access = Access(0, (*channels, *(-stride for stride in taps)), last)
+        pack = Pack(tiled.filters, access, first * weight.shape[0] // convolution.groups)
+        self._launch(pack, _signature(placement.buffer, filters), [filters], 1)
 
         signature = _signature(filters)
         writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
@@ -168,21 +200,52 @@ class InstructionWriter:
     def _weight_gradient(self, node: Node, window: Window) -> None:
         x, gradient = node.inputs
         convolution, steps = describe_convolution(x.shape, gradient.shape, window, transposed=False)
-        batch = x.shape[BATCH]
-        schedule = self.scheduler(convolution, batch, True, self.machine)
-        tiled = Tiled(convolution, schedule, self.machine.target.lanes)
+        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=True)
+        schedule = tiled.schedule
         shares = gradient_shares(tiled.boxes(batch), tiled.input_blocks * tiled.output_blocks, self.machine.threads)
         sums = self._buffer((shares, tiled.filters.elements))
         signature = _signature(sums)
-        prologues = self._prologue(x, signature, steps), self._prologue(gradient, signature, (1, 1, 1))
+        prologues = self._prologue(x, signature, steps), self._prologue(gradient, signature)
         self._launch(
             CorrelateGradient(convolution, schedule, tiled.lanes, *prologues), signature, [sums], batch, shares
         )
         placement = self._place(node.output)
-        unpack = Unpack(tiled.filters, Access(1, placement.strides))
+        unpack = Unpack(
+            tiled.filters, Access(1, placement.strides), placement.strides[0] * tiled.filters.output_channels
+        )
         self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], shares)
 
-    def _prologue(self, value: Value, signature: Signature, steps: Shape) -> Body:
+    def _pool(self, group: Group, node: Node, window: Window) -> None:
+        x, result, gradient = node.inputs[0], node.outputs[0], isinstance(node.operation, MaxPoolGradient)
+        convolution, steps = describe_convolution(x.shape, result.shape, window, gradient, pooling=True)
+        tiled, signature = self._tiled(convolution, x, gradient=False), Signature()
+        writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
+        prologue = self._prologue(x, signature, steps)
+        epilogue, written = self._epilogue(group, writer, walk, tiled.schedule.box[0], tiled.boxes_per_sample)
+        winners = self._prologue(node.inputs[1], signature, steps) if gradient else ()
+        if not gradient and self._is_stored(taps := node.outputs[1]):
+            written.append(self._place(taps).buffer)
+            winners = writer.epilogue((0, result.shape[CHANNEL]), taps, [taps], [])
+        kernel = Pool(convolution, tiled.schedule, tiled.lanes, gradient, prologue, epilogue, winners)
+        self._launch(kernel, signature, written, x.shape[BATCH])
+
+    def _remap(self, group: Group, node: Node, operation: Resample | ReduceChannels) -> None:
+        (x,), result, signature = node.inputs, node.output, Signature()
+        kernel = Remap(operation, x.shape[CHANNEL], result.shape[DEPTH:], (), 0, self._prologue(x, signature), ())
+        kernel = choose_remap_box(kernel, planned(x.shape, self._batch)[BATCH], self.machine)
+        writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
+        epilogue, written = self._epilogue(group, writer, walk, 1, kernel.boxes_per_sample)
+        self._launch(replace(kernel, epilogue=epilogue), signature, written, x.shape[BATCH])
+
+    def _tiled(self, convolution: Convolution, x: Value, gradient: bool) -> Tiled:
+        schedule = self.scheduler(convolution, planned(x.shape, self._batch)[BATCH], gradient, self.machine)
+        return Tiled(convolution, schedule, self.machine.target.lanes)
+
+    def _is_stored(self, result: Value) -> bool:
+        """Whether an anchor's own result is needed outside its kernel."""
+        return result in self._read or result.strides is not None
+
+    def _prologue(self, value: Value, signature: Signature, steps: Shape = (1, 1, 1)) -> Body:
         def restride(strides: Shape) -> Shape:
             return (*strides[:DEPTH], *map(int.__mul__, strides[DEPTH:], steps))
 

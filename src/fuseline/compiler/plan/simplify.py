@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fuseline.ir.graph import (
     CHANNEL,
-    Convolve,
+    Anchor,
     Elementwise,
     External,
     Function,
@@ -13,7 +13,6 @@ from fuseline.ir.graph import (
     Pointwise,
     Value,
     View,
-    WeightGradient,
 )
 from fuseline.ir.layout import is_channels_last
 
@@ -31,11 +30,11 @@ def remove_dead_nodes(graph: Graph) -> Graph:
 def write_exports_in_place(graph: Graph) -> Graph:
     """y = f(x); tensor = copy(y)  ->  tensor = f(x), which y's other users then read.
 
-    A convolution wants channels-last on both sides, so next to one a copy into another layout stays. So does
+    An anchor wants channels-last on both sides, so next to one a copy into another layout stays. So does
     one that the caller may overwrite while backward still needs y.
     """
-    beside_convolutions = feeding_convolutions(graph)
-    beside_convolutions.update(node.output for node in graph.nodes if isinstance(node.operation, Convolve))
+    beside_anchors = feeding_prologues(graph)
+    beside_anchors.update(value for node in graph.nodes if isinstance(node.operation, Anchor) for value in node.outputs)
     volatile = {graph.base(value) for value in graph.volatile}
     renamed: dict[Value, Value] = {}
     copies = set()
@@ -44,7 +43,7 @@ def write_exports_in_place(graph: Graph) -> Graph:
             continue
         (source,) = node.inputs
         unplaced = source.strides is None and source not in renamed
-        suits = source not in beside_convolutions or is_channels_last(source.shape, node.output.strides)
+        suits = source not in beside_anchors or is_channels_last(source.shape, node.output.strides)
         at_risk = node.output in volatile and any(user.backward for user in graph.users[source])
         if unplaced and suits and not at_risk and graph.producers[source].backward == node.backward:
             renamed[source] = node.output
@@ -101,14 +100,10 @@ def hoist_into_forward(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(sorted(nodes, key=lambda node: node.backward)))
 
 
-def feeding_convolutions(graph: Graph) -> set[Value]:
-    """The fields that a convolution's prologue may come to read."""
+def feeding_prologues(graph: Graph) -> set[Value]:
+    """The fields that a prologue may come to read."""
     feeding: set[Value] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.operation, Convolve):
-            feeding.add(node.inputs[0])
-        elif isinstance(node.operation, WeightGradient) or (
-            isinstance(node.operation, Elementwise) and node.output in feeding
-        ):
-            feeding.update(node.inputs)
+        passes_on = isinstance(node.operation, Elementwise) and node.output in feeding
+        feeding.update(node.inputs if passes_on else node.staged)
     return feeding

@@ -4,28 +4,29 @@ This is at once the choice of what to fuse into a prologue and of what to keep f
 exactly the stored values of forward that it reads.
 """
 
-import math
 from collections.abc import Iterable
+from math import inf, prod
 
 from fuseline.compiler.plan.expressions import Expression, Expressions
 from fuseline.compiler.plan.sweeps import GPU_ROUNDS
 from fuseline.ir.graph import (
     CHANNEL,
     DEPTH,
+    Anchor,
     Concatenate,
     Constant,
     Convolve,
     Elementwise,
     Graph,
     Node,
+    Pointwise,
     Reduce,
     Value,
-    WeightGradient,
 )
-from fuseline.ir.layout import ceil_divide
+from fuseline.ir.layout import ceil_divide, planned, typical_batch
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import Work
+from fuseline.perf.work import Work, instruction_count
 
 # A convolution's prologue also runs on each box's halo; boxes have about this many voxels for each of their own.
 HALO = 1.5
@@ -67,14 +68,21 @@ def _is_candidate(graph: Graph, node: Node) -> bool:
     if not isinstance(node.operation, Elementwise) or isinstance(node.operation, Constant):
         return False
     first, *others = graph.users[node.output]
-    ends_chain = isinstance(first.operation, Convolve | WeightGradient | Concatenate)
+    ends_chain = bool(first.staged) or isinstance(first.operation, Concatenate)
     return bool(others) or ends_chain or first.backward != node.backward
+
+
+def _overlaps(node: Node) -> bool:
+    """Whether neighbouring boxes of its kernel stage some of the same voxels."""
+    window = getattr(node.operation, "window", None)
+    return window is not None and any(map(int.__gt__, window.kernel, window.stride))
 
 
 class _Judge:
     def __init__(self, graph: Graph, expressions: Expressions, machine: Machine) -> None:
         self.graph, self.expressions, self.machine = graph, expressions, machine
         self.volatile = {graph.base(value) for value in graph.volatile}
+        self.batch = typical_batch(value.shape for value in graph.inputs)
 
     def saving(self, value: Value) -> float:
         """Seconds saved by inlining a stored value: infinite where that is free, and minus that where forbidden."""
@@ -82,12 +90,12 @@ class _Judge:
         sites = {site: self._reads(site) for site in self._sites(value)}
         crosses = not node.backward and any(site.backward for site in sites)
         if crosses and any(self.graph.base(leaf) in self.volatile for leaf in expression.leaves):
-            return -math.inf
+            return -inf
         ready = self._ready(expression.leaves)
         # A site that can join the kernel that has the value's operands at hand gets it for nothing either way.
         elsewhere = {site: reads for site, reads in sites.items() if not self._joins(site, reads, value, ready)}
         if not elsewhere:
-            return math.inf
+            return inf
 
         stored = self._traffic([value], value) + self._evaluation(expression, value)
         inlined = 0.0
@@ -96,11 +104,11 @@ class _Judge:
             stored += self._traffic([leaf for leaf in expression.leaves if leaf not in at_hand], value)
             stored += 0 if at_hand else seconds(Work(launches=1), self.machine)
         for leaf in expression.leaves:
-            # A convolution's raw output is not written at all while its epilogue is the only user.
-            if isinstance(self.graph.producers[leaf].operation, Convolve) and set(self._sites(leaf)) == {node}:
+            # An anchor's raw output is not written at all while its epilogue is the only user.
+            if isinstance(self.graph.producers[leaf].operation, Anchor) and set(self._sites(leaf)) == {node}:
                 inlined += self._traffic([leaf], leaf)
         for site, reads in elsewhere.items():
-            repeats = HALO if isinstance(site.operation, Convolve | WeightGradient) else 1
+            repeats = HALO if _overlaps(site) else 1
             stored += repeats * self._traffic([value], value)
             extra = [leaf for leaf in expression.leaves if leaf not in reads]
             inlined += repeats * (self._traffic(extra, value) + self._evaluation(expression, value))
@@ -140,7 +148,7 @@ class _Judge:
     def _is_at_hand(self, leaf: Value, value: Value, expression: Expression, ready: int) -> bool:
         """Whether the value can join the kernel that makes this leaf."""
         producer = self.graph.producers[leaf]
-        has_epilogue = isinstance(producer.operation, Convolve | Elementwise)
+        has_epilogue = isinstance(producer.operation, Anchor | Elementwise)
         same_pass = producer.backward == self.graph.producers[value].backward
         aligned = leaf.shape == value.shape and leaf not in expression.shifted
         return has_epilogue and same_pass and aligned and self.graph.order[producer] == ready
@@ -149,22 +157,23 @@ class _Judge:
         """Seconds to move as much of each leaf as the value covers."""
         moved = gathered = 0.0
         for leaf in leaves:
-            elements = min(leaf.elements, value.elements)
+            elements = min(self._elements(leaf), self._elements(value))
             moved += leaf.stored_bytes * elements / leaf.elements
-            if leaf.strides and leaf.strides[CHANNEL] > 1 and self._is_for_convolution(value):
+            if leaf.strides and leaf.strides[CHANNEL] > 1 and any(user.staged for user in self.graph.users[value]):
                 gathered += elements
         return seconds(Work(memory_bytes=moved, converted_numbers=gathered), self.machine)
 
-    def _is_for_convolution(self, value: Value) -> bool:
-        return any(isinstance(user.operation, Convolve | WeightGradient) for user in self.graph.users[value])
+    def _elements(self, value: Value) -> int:
+        return prod(planned(value.shape, self.batch))
 
     def _evaluation(self, expression: Expression, value: Value) -> float:
         lanes, instructions = self.machine.target.lanes, 0
-        voxels = value.elements // value.shape[CHANNEL]
+        voxels = self._elements(value) // value.shape[CHANNEL]
         # On a GPU each thread evaluates them for itself, once in all its rounds.
         repeats = max(BOXES, voxels // GPU_ROUNDS) if self.machine.target.is_gpu else BOXES
         for node in expression.nodes:
             shape = node.output.shape
             places = voxels if max(shape[DEPTH:]) > 1 else repeats
-            instructions += 0 if isinstance(node.operation, Constant) else places * ceil_divide(shape[CHANNEL], lanes)
+            if isinstance(node.operation, Pointwise):
+                instructions += instruction_count(node.operation.function) * places * ceil_divide(shape[CHANNEL], lanes)
         return seconds(Work(pointwise_vectors=instructions), self.machine)

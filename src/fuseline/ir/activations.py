@@ -1,0 +1,90 @@
+"""Activations and their gradients, from the few functions that the back ends know.
+
+A NaN fails every comparison, so each `select` is turned the way that gives PyTorch's result for one.
+"""
+
+import math
+from collections.abc import Sequence
+
+from fuseline.ir.builder import Builder, Operand
+from fuseline.ir.graph import Function, Value
+
+# Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is below 1.5e-7.
+_ERFC_SCALE = 0.3275911
+_ERFC_SERIES = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def relu(builder: Builder, x: Value) -> Value:
+    return clamp(builder, x, 0.0, None)
+
+
+def relu_gradient(builder: Builder, gradient: Value, output: Value, threshold: float = 0.0) -> Value:
+    # Selecting, not multiplying, keeps an infinite gradient out of closed positions.
+    return builder.select(builder.less_equal(output, threshold), 0.0, gradient)
+
+
+def clamp(builder: Builder, x: Value, low: float | None, high: float | None) -> Value:
+    if low is not None:
+        x = builder.select(builder.less(x, low), low, x)
+    return x if high is None else builder.select(builder.less(high, x), high, x)
+
+
+def between(builder: Builder, x: Value, low: float, high: float, inside: Operand) -> Value:
+    """`inside` where x lies strictly between the two, and zero elsewhere. It takes one mask, to keep for backward."""
+    return builder.select(builder.less(low, builder.select(builder.less(x, high), x, low)), inside, 0.0)
+
+
+def leaky(builder: Builder, x: Value, value: Value, slope: Operand) -> Value:
+    """`value`, times the slope where x is not positive."""
+    return builder.select(builder.less(0.0, x), value, builder.multiply(value, slope))
+
+
+def absolute(builder: Builder, x: Value) -> Value:
+    return builder.select(builder.less_equal(x, 0.0), builder.subtract(0.0, x), x)
+
+
+def sigmoid(builder: Builder, x: Value) -> Value:
+    return builder.divide(1.0, builder.add(exp(builder, builder.apply(Function.NEGATE, x)), 1.0))
+
+
+def exp(builder: Builder, x: Value) -> Value:
+    return builder.apply(Function.EXP, x)
+
+
+def expm1(builder: Builder, x: Value) -> Value:
+    """Near zero, subtracting one from the exponential would cancel its digits."""
+    series = builder.multiply(x, _polynomial(builder, x, [1 / math.factorial(power) for power in range(1, 6)]))
+    return builder.select(builder.less(builder.multiply(x, x), 0.01), series, builder.subtract(exp(builder, x), 1.0))
+
+
+def tanh(builder: Builder, x: Value) -> Value:
+    # From ten on the result is one, and much later the exponential overflows.
+    grown = expm1(builder, builder.multiply(clamp(builder, x, None, 10.0), 2.0))
+    return builder.divide(grown, builder.add(grown, 2.0))
+
+
+def gelu(builder: Builder, x: Value, approximate: bool) -> tuple[Value, Value]:
+    """The result and its derivative."""
+    square = builder.multiply(x, x)
+    if approximate:
+        # (1 + tanh(u)) / 2 is sigmoid(2u).
+        inner = builder.multiply(x, builder.multiply_add(square, 2 * _GELU_SCALE * _GELU_CUBIC, 2 * _GELU_SCALE))
+        share = sigmoid(builder, inner)
+        slope = builder.multiply_add(square, 6 * _GELU_SCALE * _GELU_CUBIC, 2 * _GELU_SCALE)
+        density = builder.multiply(builder.multiply(share, builder.subtract(1.0, share)), slope)
+    else:
+        bell = exp(builder, builder.multiply(square, -0.5))
+        t = builder.divide(1.0, builder.multiply_add(absolute(builder, x), _ERFC_SCALE / math.sqrt(2), 1.0))
+        tail = builder.multiply(builder.multiply(t, _polynomial(builder, t, [c / 2 for c in _ERFC_SERIES])), bell)
+        share = builder.select(builder.less(x, 0.0), tail, builder.subtract(1.0, tail))
+        density = builder.multiply(bell, 1 / math.sqrt(2 * math.pi))
+    return builder.multiply(x, share), builder.multiply_add(x, density, share)
+
+
+def _polynomial(builder: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    result = builder.constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = builder.multiply_add(result, x, coefficient)
+    return result
