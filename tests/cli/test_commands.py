@@ -16,7 +16,7 @@ from torch import nn
 
 def small():
     print("This must not end up in the JSON.")
-    return nn.Sequential(nn.Conv1d(2, 8, 3), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh())
+    return nn.Sequential(nn.Conv1d(2, 8, 3), nn.BatchNorm1d(8), nn.Dropout(), nn.Softplus())
 
 def number():
     return 3
@@ -49,7 +49,7 @@ def test_bench_races_a_users_model_and_prints_json():
     (outcome,) = json.loads(result.stdout)
     assert outcome["speedup"] == outcome["seconds"]["eager"] / outcome["seconds"]["fuseline"]
     assert outcome["absent"] == {"channels-last": "there is no such format for 3 axes"}
-    assert outcome["fallbacks"]["aten.tanh"] == 1
+    assert outcome["fallbacks"]["aten.softplus"] == 1
     assert list(outcome["footprints"]) == ["fuseline", "eager"]
 
 
@@ -94,7 +94,7 @@ def test_demo_shows_the_credit_the_score_and_the_times(monkeypatch):
 def test_explain_prints_a_table_or_json_and_writes_a_page(tmp_path):
     table = run("explain my_models.py:small --input 2,2,50 --html report.html")
     assert table.exit_code == 0, table.output
-    assert "aten.tanh" in table.stdout and "Roofline" in (tmp_path / "report.html").read_text()
+    assert "aten.softplus" in table.stdout and "Roofline" in (tmp_path / "report.html").read_text()
     report = json.loads(run("explain my_models.py:small --input 2,2,50 --inference --json").stdout)
     assert not report["training"] and "0 convolution" in [kernel["name"] for kernel in report["kernels"]]
     assert run("explain my_models.py:small --input 2,3,50").exit_code == 2

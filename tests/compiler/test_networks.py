@@ -13,7 +13,7 @@ from fuseline.ir.kernels import CorrelateGradient
 from fuseline.tools.workloads import UNet3d, resnet3d
 
 NETWORKS = {
-    "resnet3d": (resnet3d, (3, 1, 13, 16, 18), ["aten.addmm", "aten.mm", "aten.sum"]),
+    "resnet3d": (resnet3d, (3, 1, 13, 16, 18), ["aten.addmm", "aten.mm"]),
     "unet3d": (lambda: UNet3d((16, 32, 64)), (2, 1, 16, 20, 24), []),
 }
 

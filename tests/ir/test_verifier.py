@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fuseline.ir.activations import relu
 from fuseline.ir.builder import Builder
 from fuseline.ir.graph import External, Function, Graph, Node, Pointwise, Value, Window
 from fuseline.ir.printer import format_graph
@@ -19,7 +20,7 @@ def graph_of(build):
 
 
 def test_a_graph_prints_one_operation_a_line():
-    graph = graph_of(lambda builder, x: builder.relu(x))
+    graph = graph_of(relu)
     verify_graph(graph, after="building")
     assert format_graph(graph).splitlines() == [
         "inputs %0:[2x3x8]",
@@ -54,7 +55,7 @@ def test_operands_that_do_not_fit_are_caught(build, message):
 
 
 def test_broken_order_and_phases_are_caught():
-    graph = graph_of(lambda builder, x: builder.relu(x))
+    graph = graph_of(relu)
     view, *rest = graph.nodes
     again = Node(Pointwise(Function.COPY), view.outputs, view.outputs)
     for nodes, message in (

@@ -70,9 +70,13 @@ def test_a_difference_outside_the_kernels_is_not_blamed_on_one():
     assert not result and result.first_difference is None and "each kernel agrees" in str(result)
 
 
-@pytest.mark.parametrize(
-    "build", [resnet3d, lambda: UNet3d((8, 20)), lambda: nn.Sequential(nn.Conv3d(1, 6, 2), nn.GroupNorm(2, 6))]
-)
+def other_anchors():
+    convolutions = nn.Conv3d(1, 6, 2), nn.Conv3d(6, 9, 2, dilation=2, groups=3), nn.Conv3d(9, 9, 3, 2, 1, groups=9)
+    windows = nn.Upsample(scale_factor=2, mode="trilinear"), nn.ConstantPad3d(1, 0.5), nn.MaxPool3d(3, 2, 1)
+    return nn.Sequential(*convolutions, nn.GroupNorm(3, 9), nn.GELU(), *windows, nn.LogSoftmax(1))
+
+
+@pytest.mark.parametrize("build", [resnet3d, lambda: UNet3d((8, 20)), other_anchors])
 def test_the_replay_agrees_with_every_sound_kernel(build):
     replay, errors = Replay(current_options().machine.target.lanes), []
 

@@ -42,12 +42,12 @@ def test_a_float_argument_that_varies():
 
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
 def test_operators_without_kernels_fall_back_between_ours(layout):
-    layers = block(), nn.Conv2d(8, 8, 3, groups=2), nn.Tanh(), nn.Conv2d(8, 4, 1), nn.AvgPool2d(2)
-    fallbacks = ["convolution", "convolution_backward", "tanh", "tanh_backward", "avg_pool2d", "avg_pool2d_backward"]
+    layers = block(), nn.Softplus(), nn.Conv2d(8, 4, 1), nn.AdaptiveMaxPool2d(3)
+    fallbacks = ["softplus", "softplus_backward", "adaptive_max_pool2d", "adaptive_max_pool2d_backward"]
     ran = assert_matches_float64(
         nn.Sequential(*layers), layout(torch.randn(2, 3, 8, 10)), fallbacks=[f"aten.{f}" for f in fallbacks]
     )
-    assert ran.fallbacks["aten.convolution"] == "there is no kernel for a convolution with 2 groups"
+    assert ran.fallbacks["aten.softplus"] == "there is no kernel for this operator"
     assert len(ran.kernels(Correlate)) == 4
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from support import Function, Ran, assert_matches_float64, channels_last, randomized
+from support import Function, Ran, assert_close, assert_matches_float64, channels_last, randomized
 from torch import nn
 
 import fuseline
 from fuseline.compiler.runner import recording
 from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Correlate, Sweep
-from fuseline.ir.program import Launch
+from fuseline.ir.program import Fallback, Launch
 from fuseline.tools.workloads import ResidualBlock, UNet3d
 
 
@@ -81,3 +81,67 @@ def test_a_chain_longer_than_pythons_stack():
 
     x = torch.randn(2, 3, 5)
     assert torch.equal(fuseline.compile(Function(forward))(x), x)
+
+
+def inverted_residual():
+    def forward(self, x):
+        wide = self.expand(x)
+        return x + self.project(wide * self.gate(wide.mean([2, 3], keepdim=True)))
+
+    pointwise, depthwise = nn.Conv2d(16, 48, 1, bias=False), nn.Conv2d(48, 48, 3, padding=1, groups=48, bias=False)
+    return Function(
+        forward,
+        expand=nn.Sequential(pointwise, nn.BatchNorm2d(48), nn.ReLU6(), depthwise, nn.BatchNorm2d(48), nn.Hardswish()),
+        gate=nn.Sequential(nn.Conv2d(48, 8, 1), nn.SiLU(), nn.Conv2d(8, 48, 1), nn.Sigmoid()),
+        project=nn.Sequential(nn.Conv2d(48, 16, 1, bias=False), nn.BatchNorm2d(16)),
+    )
+
+
+def dense_layer():
+    branch = nn.Sequential(nn.BatchNorm2d(16), nn.PReLU(), nn.Conv2d(16, 16, 3, padding=1))
+    after = nn.Sequential(nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(32, 16, 1))
+    return Function(lambda self, x: self.after(torch.cat([x, self.branch(x)], 1)), branch=branch, after=after)
+
+
+@pytest.mark.parametrize("build", [inverted_residual, dense_layer])
+def test_in_evaluation_batch_norm_costs_no_pass_before_or_after_an_anchor(build):
+    model, x = randomized(build()), channels_last(torch.randn(2, 16, 40, 40))
+    assert fuseline.verify(model, x) and fuseline.verify(model.eval(), x)
+    ran = run(model, x)
+    assert not field_sweeps(ran) and not ran.fallbacks
+
+
+def test_a_convolution_that_is_used_with_and_without_its_norm():
+    def forward(self, x, y):
+        shared = self.layer(x)
+        return self.norm(shared), shared * 2, self.layer(y)
+
+    model = randomized(Function(forward, layer=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8))).eval()
+    assert_matches_float64(model, *torch.randn(2, 2, 3, 7, 9))
+
+
+def test_channel_dropout_draws_eagers_channels_and_joins_the_convolution():
+    model, x = nn.Sequential(nn.Conv3d(16, 16, 3), nn.Dropout3d()), channels_last(torch.randn(4, 16, 9, 9, 9))
+    results = []
+    for prepare in (fuseline.uncompile, fuseline.compile):
+        torch.manual_seed(1)
+        with recording() as events:
+            results.append(prepare(model)(x))
+    assert_close(results[1], results[0].double())
+    assert all(
+        value.elements <= 4 * 16
+        for e in events
+        if isinstance(e.instruction, Fallback)
+        for value in e.instruction.outputs
+    )
+
+
+@pytest.mark.parametrize("build", [inverted_residual, dense_layer, lambda: ResidualBlock(2, 16, 32, 2)])
+def test_a_new_batch_size_needs_no_new_kernel(build):
+    model, kernels = fuseline.compile(build()), []
+    for batch in (8, 3, 21):
+        with recording() as events:
+            output = model(torch.randn(batch, 16, 24, 24))
+            output.backward(torch.randn_like(output))
+        kernels.append(set(Ran(events).kernels()))
+    assert kernels[0] and kernels[0] == kernels[1] == kernels[2]

@@ -29,6 +29,10 @@ class RandomNetwork(nn.Module):
                     (nn.Sequential(nn.InstanceNorm2d(width, affine=True), nn.LeakyReLU(inplace=True)), width),
                     (nn.BatchNorm2d(width).eval(), width),
                     (nn.LeakyReLU(0.3), width),
+                    (nn.Sequential(nn.Conv2d(width, width, 5, 1, 4, 2, groups=width), nn.SiLU()), width),
+                    (nn.Sequential(nn.AvgPool2d(2), nn.GELU(), nn.Upsample(scale_factor=2, mode="bilinear")), width),
+                    (nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(width, new, 3), nn.Tanh()), new),
+                    (nn.Sequential(nn.Conv2d(width, 7, 1), nn.Softmax(1), nn.Conv2d(7, new, 1), nn.ELU()), new),
                 ]
             )
             self.layers.append(layer if kind == "layer" else nn.Identity())

@@ -58,6 +58,8 @@ def _correlate(task: Task, kernel: Correlate, inputs: Side, outputs: Side, place
     spreads = [axis.axis.spread for axis in kernel.cuts]
     source_strides, result_strides = inputs.slot_layout.strides[1:], outputs.slot_layout.strides[1:]
     vector_stride = outputs.slot_layout.vector_stride
+    # With so few channels, a loop over the taps along the width would cost as much as their products.
+    looped = len(kernel.cuts) - (filters.input_channels <= UNROLL and spreads[-1] == 1)
     with (
         task.loop(0, prod(filters.points)) as position,
         task.loop(0, results.count, filters.columns) as column,
@@ -69,10 +71,12 @@ def _correlate(task: Task, kernel: Correlate, inputs: Side, outputs: Side, place
         with task.loops(place.cells, schedule.rows) as cell:
             rows = grid_offsets(schedule.rows, inputs.cell_strides)
             tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [lanes]))
-            with each_tap(task, kernel.cuts, phases) as (taps, places):
-                left = task.offset(source, dot(cell, inputs.cell_strides) + dot(places, source_strides))
-                right = task.offset(weights, dot(taps, tap_strides))
-                _sum_channels(task, kernel, tile, left, right, inputs.slot_layout.vector_stride)
+            with each_tap(task, kernel.cuts[:looped], phases[:looped]) as (taps, places):
+                left = task.offset(source, dot(cell, inputs.cell_strides) + dot(places, source_strides[:looped]))
+                right = task.offset(weights, dot(taps, tap_strides[:looped]))
+                for tap, met in kernel.cuts[-1].phase_taps(0) if looped < len(kernel.cuts) else [(0, 0)]:
+                    operands = task.offset(left, met * source_strides[-1]), task.offset(right, tap * tap_strides[-1])
+                    _sum_channels(task, kernel, tile, *operands, inputs.slot_layout.vector_stride)
             destination = task.offset(outputs.slots, result + dot(cell, outputs.cell_strides))
             rows = grid_offsets(schedule.rows, outputs.cell_strides)
             for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
