@@ -3,8 +3,9 @@
 from fuseline import nn, perf
 from fuseline.compiler.frontend.in_place import compile, uncompile
 from fuseline.tools.explain import explain
+from fuseline.tools.memory import empty_cache
 from fuseline.tools.predict import predict
 from fuseline.tools.verify import verify
 from fuseline.version import VERSION as __version__
 
-__all__ = ["__version__", "compile", "explain", "nn", "perf", "predict", "uncompile", "verify"]
+__all__ = ["__version__", "compile", "empty_cache", "explain", "nn", "perf", "predict", "uncompile", "verify"]

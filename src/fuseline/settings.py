@@ -1,9 +1,19 @@
 """The environment variables, all read here."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
+
+
+class Debug(IntEnum):
+    """What is printed to standard error. Each level includes those before it."""
+
+    PLANS = 1
+    GRAPHS = 2
+    CODE = 3
 
 
 @dataclass(frozen=True)
@@ -11,12 +21,16 @@ class Settings:
     cache: str | None
     cuda: bool
     """Use our kernels for CUDA tensors."""
-    debug: bool
-    """Print each graph and its plan."""
+    debug: int
+    """Zero, or a level of `Debug`."""
     direct: bool
     """Never use Winograd convolution."""
     force: bool
     """Use our convolution even where PyTorch's is predicted to be faster."""
+    limit: int | None
+    """Take over only this many operators in the whole process."""
+    off: bool
+    """Leave everything to PyTorch."""
     target: str | None
     """Plan for this CPU family in place of the host's, or run a GPU's kernels on CPU tensors."""
 
@@ -37,7 +51,11 @@ def _directory(chosen: str | None) -> Path:
     # Imported here, so that the GPU's kernels run from a clone on a machine where nothing can be installed.
     import platformdirs
 
-    return platformdirs.user_cache_path("fuseline")
+    # A user with no home gets an error, or a path that still starts with "~" and would land in the working folder.
+    with suppress(KeyError, OSError, RuntimeError):
+        if (usual := platformdirs.user_cache_path("fuseline")).is_absolute():
+            return usual
+    return Path(os.devnull)
 
 
 @cache
@@ -49,9 +67,11 @@ def read_settings() -> Settings:
     return Settings(
         cache=os.environ.get("FUSELINE_CACHE") or None,
         cuda=_flag("FUSELINE_CUDA"),
-        debug=_flag("FUSELINE_DEBUG"),
+        debug=_number("FUSELINE_DEBUG") or 0,
         direct=_flag("FUSELINE_DIRECT"),
         force=_flag("FUSELINE_FORCE"),
+        limit=_number("FUSELINE_LIMIT"),
+        off=_flag("FUSELINE_OFF"),
         target=os.environ.get("FUSELINE_TARGET") or None,
     )
 
@@ -61,3 +81,10 @@ def _flag(name: str) -> bool:
     if value not in ("", "0", "1"):
         raise ValueError(f"{name} is {value!r}; set it to 1 or 0")
     return value == "1"
+
+
+def _number(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    if value and not value.isdecimal():
+        raise ValueError(f"{name} is {value!r}; set it to a whole number from 0 up")
+    return int(value) if value else None

@@ -4,11 +4,15 @@ Dynamo takes seconds to import, and the fused layers do without it, so it is imp
 """
 
 import ast
+import logging
+import os
 import re
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -63,6 +67,7 @@ def code_passed_by(error: BaseException) -> list[CodeType]:
 
 def trace_on_first_call(function: Callable[..., Any], compilers: Compilers) -> Callable[..., Any]:
     """The same for a plain function, with the shapes of its first call."""
+    from torch._dynamo.convert_frame import compile_lock
     from torch._functorch.aot_autograd import aot_function
 
     half: Any = compilers.half
@@ -71,8 +76,11 @@ def trace_on_first_call(function: Callable[..., Any], compilers: Compilers) -> C
 
     def call(*arguments: Any) -> Any:
         nonlocal has_run
-        # `keep_saved_tensors_intact` finds the trace through this context, which otherwise only Dynamo sets up.
-        with nullcontext() if has_run else torch._guards.tracing(torch._guards.TracingContext(None)):
+        if has_run:
+            return traced(*arguments)
+        # Tracing changes global state, so threads take turns at it. `keep_saved_tensors_intact` finds the trace
+        # through the context. Otherwise only Dynamo sees to either.
+        with compile_lock, torch._guards.tracing(torch._guards.TracingContext(None)):
             results = traced(*arguments)
         has_run = True
         return results
@@ -110,16 +118,59 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return call
 
 
+@cache
 def load_tracer() -> None:
     """Takes the import out of the first step."""
-    import torch._dynamo  # noqa: F401
+    from torch._dynamo import convert_frame
+
+    convert_frame.log.addFilter(_note_recompile_limit)
+    if hasattr(os, "register_at_fork"):
+        # A child that is forked while another thread traces could never trace. Hooks run last to first, so this
+        # lock is taken before LLVM's, in the same order as a compiling thread takes them.
+        lock = convert_frame.compile_lock
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-def capture_settings() -> AbstractContextManager[Any]:
+@dataclass
+class Capture:
+    reached_limit: bool = False
+    """Dynamo has just refused to trace one more variant."""
+
+
+_capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
+
+
+@contextmanager
+def capturing() -> Iterator[Capture]:
+    """Dynamo's settings for a call of a model that is compiled in place."""
     from torch._dynamo import config
 
-    # Without guards on hooks, one that is registered after the first call would never fire.
-    return config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False)  # type: ignore[no-any-return]
+    load_tracer()
+    token = _capture.set(capture := Capture())
+    try:
+        # Without guards on hooks, one that is registered after the first call would never fire.
+        with config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False):
+            yield capture
+    finally:
+        _capture.reset(token)
+
+
+def _note_recompile_limit(record: logging.LogRecord) -> bool:
+    """Dynamo only says so in its log, and advises a setting that `capturing` overrides."""
+    capture = _capture.get()
+    if capture is None or not str(record.msg).startswith("torch._dynamo hit config."):
+        return True
+    capture.reached_limit = True
+    return False
+
+
+def forget_traces(code: CodeType) -> None:
+    """Dynamo's tables and a traced code object keep each other alive, and with them all that was compiled."""
+    torch._C._dynamo.eval_frame.reset_code(code)
+
+
+def subclass_handlers_on() -> AbstractContextManager[Any]:
+    return torch._C._EnableTorchFunction()
 
 
 def graph_breaks() -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import threading
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from functools import cache, partial
 
 import torch
 
-from fuseline.compiler.cpu.launch import CpuKernels
+from fuseline.compiler.cpu.launch import CpuKernels, start_back_end
 from fuseline.compiler.plan.planner import make_plan
 from fuseline.compiler.runner import Runner
 from fuseline.ir.graph import Graph
@@ -18,7 +19,10 @@ from fuseline.ir.program import Plan, Program
 from fuseline.perf.gpu import STAND_INS, gpu_machine
 from fuseline.perf.machine import CPU, Machine, current_machine
 from fuseline.perf.schedule import choose_schedule
-from fuseline.settings import read_settings
+from fuseline.settings import Debug, read_settings
+
+# Taken once and never released, so that of several threads that find the same fault only one warns.
+_llvm_warning = threading.Lock()
 
 
 class NoKernelsError(Exception):
@@ -58,11 +62,33 @@ def first_accelerator(values: Iterable[object]) -> torch.device:
 
 
 def why_no_kernels(device: torch.device) -> str | None:
+    if read_settings().off:
+        return "FUSELINE_OFF is 1"
     if device.type == "cpu":
-        return None
+        return _why_no_llvm()
     if device.type != "cuda" or torch.version.hip:
         return f"the kernels run on CPUs and NVIDIA GPUs, and a tensor is on {device}"
     return _why_no_triton(device) if read_settings().cuda else "FUSELINE_CUDA is not 1"
+
+
+def has_no_kernels_at_all() -> bool:
+    """If so, tracing a model would only cost time."""
+    settings = read_settings()
+    return settings.off or (not settings.cuda and _why_no_llvm() is not None)
+
+
+@cache
+def _why_no_llvm() -> str | None:
+    try:
+        start_back_end()
+    except Exception as error:
+        reason = f"its code generator cannot start: {error}"
+        if _llvm_warning.acquire(blocking=False):
+            warnings.warn(
+                f"Fuseline leaves CPU tensors to PyTorch, because {reason}. FUSELINE_OFF=1 silences this.", stacklevel=2
+            )
+        return reason
+    return None
 
 
 @cache
@@ -87,16 +113,23 @@ def plan_graph(graph: Graph, options: Options) -> Plan:
 
 
 def compile_graph(graph: Graph, options: Options) -> CompiledGraph:
+    debug = read_settings().debug
+    # Printed first, in case it is the planner that fails.
+    if debug >= Debug.GRAPHS:
+        print(f"# graph\n{format_graph(graph)}", file=sys.stderr)
     plan = plan_graph(graph, options)
-    if read_settings().debug:
-        texts = format_graph(graph), format_program(plan.forward), format_program(plan.backward)
-        print("# graph\n{}\n# forward\n{}\n# backward\n{}".format(*texts), file=sys.stderr)
+    if debug >= Debug.PLANS:
+        print(
+            f"# forward\n{format_program(plan.forward)}\n# backward\n{format_program(plan.backward)}", file=sys.stderr
+        )
     machine = options.machine
     return CompiledGraph(plan, runner_for(plan.forward, machine), runner_for(plan.backward, machine), machine.device)
 
 
 def runner_for(program: Program, machine: Machine) -> Runner:
     if not machine.target.is_gpu:
+        if reason := _why_no_llvm():
+            raise NoKernelsError(reason)
         return Runner(program, CpuKernels(program.launches, machine))
     # Triton is optional.
     from fuseline.compiler.cuda.launch import COMPILER_ERRORS, TritonKernels

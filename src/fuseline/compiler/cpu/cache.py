@@ -1,27 +1,105 @@
 """Object code on disk. The cache only saves time: whatever goes wrong with it, the kernel is compiled anew."""
 
 import hashlib
+import os
+import stat
+import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from fuseline.files import write_atomically
+from fuseline.files import PARTIAL, write_atomically
 
+MOST_BYTES = 256 << 20
+# Listing the folder is too slow for every write. A process does so before its first, and again whenever it has
+# used up the room that it made then, which is this share of the limit.
+ROOM = 1 / 16
+# No live writer takes this long.
+ABANDONED_SECONDS = 3600
+
+_SUFFIX = ".kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_room_left: dict[Path, int] = {}
 
 
 def cached(directory: Path, key: str, build: Callable[[], bytes]) -> bytes:
     """`key` must hold everything that shapes the result of `build`."""
-    name = hashlib.sha256(key.encode()).hexdigest()
-    path = directory / f"{name}.kernel"
-    with suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_DIGEST_BYTES] == _checksum(name, entry[_DIGEST_BYTES:]):
-            return entry[_DIGEST_BYTES:]
-    code = build()
-    with suppress(OSError):
-        write_atomically(path, _checksum(name, code) + code)
+    if _is_open_to_others(directory):
+        _warn_of_open_folder(directory)
+        return build()
+    path = directory / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
+    if (code := _read(path)) is None:
+        code = build()
+        with suppress(OSError):
+            _write(path, _checksum(path.stem, code) + code)
     return code
+
+
+def _is_open_to_others(directory: Path) -> bool:
+    try:
+        return not _is_private(directory.stat())
+    except OSError:
+        return False
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whoever can write an entry can run code in this process. A checksum only guards against accidents."""
+    if not hasattr(os, "geteuid"):  # Windows keeps a user's folders private by access lists, which `stat` omits.
+        return True
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+@cache
+def _warn_of_open_folder(directory: Path) -> None:
+    warnings.warn(
+        f"Fuseline does not use its code cache, because other users can write to {directory}. "
+        "Delete that folder, or set FUSELINE_CACHE to one of your own.",
+        stacklevel=2,
+    )
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            # Asked of the open file, since the folder could have been swapped after it was checked.
+            entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
+    except OSError:
+        return None
+    checksum, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    if checksum != _checksum(path.stem, code):
+        return None
+    # Many file systems do not record reads.
+    with suppress(OSError):
+        os.utime(path)
+    return code
+
+
+def _write(path: Path, entry: bytes) -> None:
+    left = _room_left.get(path.parent, 0)
+    if left < len(entry):
+        left = max(int(MOST_BYTES * ROOM), len(entry))
+        _trim(path.parent, MOST_BYTES - left)
+    _room_left[path.parent] = left - len(entry)
+    write_atomically(path, entry)
+
+
+def _trim(directory: Path, kept_bytes: int) -> None:
+    """Takes no lock: any file may vanish meanwhile, and a process that loses an entry builds it again."""
+    entries = []
+    for path in directory.glob("*"):
+        with suppress(OSError):
+            status = path.stat()
+            if path.suffix == _SUFFIX:
+                entries.append((status.st_mtime_ns, status.st_size, path))
+            elif path.suffix == PARTIAL and time.time() - status.st_mtime > ABANDONED_SECONDS:
+                path.unlink()
+    for _, size, path in sorted(entries, reverse=True):
+        kept_bytes -= size
+        if kept_bytes < 0:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -1,15 +1,23 @@
 """LLVM: what the host CPU can do, text to object code, and object code to a callable address."""
 
+import os
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-
-import llvmlite.binding as llvm
+from typing import Any
 
 from fuseline.compiler.cpu.task import ENTRY
 
+# A missing or broken llvmlite must cost only the kernels, so its error waits for `start`.
+_import_error: Exception | None = None
+try:
+    import llvmlite.binding as llvm
+except Exception as error:
+    _import_error = error
+
 # All modules live in LLVM's one global context.
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,15 @@ class Host:
         return self.triple.split("-")[0]
 
 
+def start() -> None:
+    """Raises whatever keeps this process from generating and loading code."""
+    if _import_error:
+        raise RuntimeError(f"llvmlite cannot be imported ({_import_error})") from _import_error
+    # LLVM would abort the process if it first found out while loading a kernel.
+    llvm.check_jit_execution()
+    Executable(compile_object(f"define void @{ENTRY}() {{ ret void }}", host()))
+
+
 @cache
 def host() -> Host:
     llvm.initialize_native_target()
@@ -36,7 +53,7 @@ def host() -> Host:
     return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, tuple(llvm.llvm_version_info))
 
 
-def _target_machine(cpu: Host) -> llvm.TargetMachine:
+def _target_machine(cpu: Host) -> Any:
     target = llvm.Target.from_triple(cpu.triple)
     return target.create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
 
@@ -44,19 +61,33 @@ def _target_machine(cpu: Host) -> llvm.TargetMachine:
 def compile_object(text: str, cpu: Host) -> bytes:
     with _lock:
         machine = _target_machine(cpu)
-        module = llvm.parse_assembly(text)
-        module.triple, module.data_layout = cpu.triple, str(machine.target_data)
-        module.verify()
-        # The generators have vectorised and unrolled already. LLVM's standard pipelines take three times as
-        # long as these passes and give no faster code.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_aggressive_dce_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return bytes(machine.emit_object(module))
+        return bytes(machine.emit_object(_optimized(text, cpu, machine)))
+
+
+def compile_assembly(text: str, cpu: Host) -> str:
+    """The same code for reading, with LLVM's comments. The CPU may be of any architecture."""
+    with _lock:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = _target_machine(cpu)
+        machine.set_asm_verbosity(True)
+        return str(machine.emit_assembly(_optimized(text, cpu, machine)))
+
+
+def _optimized(text: str, cpu: Host, machine: Any) -> Any:
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = cpu.triple, str(machine.target_data)
+    module.verify()
+    # The generators have vectorised and unrolled already. LLVM's standard pipelines take three times as
+    # long as these passes and give no faster code.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_aggressive_dce_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
 
 
 class Executable:
@@ -70,3 +101,21 @@ class Executable:
             self.address: int = self._engine.get_function_address(ENTRY)
         if not self.address:
             raise RuntimeError("LLVM could not link a generated kernel")
+
+
+def _wait_for_llvm() -> None:
+    """A child that is forked while another thread is inside LLVM would inherit held locks and half-made state."""
+    _lock.acquire()
+    _held_across_fork.callback(_lock.release)
+    # llvmlite takes a lock of its own, also when the garbage collector frees one of its objects.
+    if not _import_error and (inner := getattr(llvm.ffi.lib, "_lock", None)):
+        _held_across_fork.enter_context(inner)
+
+
+def _let_go() -> None:
+    _held_across_fork.pop_all().close()
+
+
+_held_across_fork = ExitStack()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_llvm, after_in_parent=_let_go, after_in_child=_let_go)

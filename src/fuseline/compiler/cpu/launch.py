@@ -1,6 +1,7 @@
 """Runs generated kernels on PyTorch's own threads."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -10,19 +11,26 @@ import torch
 
 from fuseline.compiler.cpu.cache import cached
 from fuseline.compiler.cpu.generate import generate
-from fuseline.compiler.cpu.jit import Executable, compile_object, host
+from fuseline.compiler.cpu.jit import Executable, compile_object, host, start
 from fuseline.compiler.cpu.pool import pool
 from fuseline.compiler.cpu.task import Context
 from fuseline.ir.graph import Value
 from fuseline.ir.kernels import Kernel
 from fuseline.ir.program import Launch
 from fuseline.perf.machine import Machine, Target
-from fuseline.settings import read_settings
+from fuseline.settings import Debug, read_settings
 from fuseline.version import VERSION
 
 # Draws from the task counter for each thread: enough to even out a slow core, few enough that
 # neighbouring boxes, which share their halos, mostly stay on one core.
 DRAWS_PER_THREAD = 16
+LIBRARY_NAMES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
+
+
+def start_back_end() -> None:
+    """Raises whatever keeps kernels from running in this process."""
+    start()
+    _parallel_for()
 
 
 class CpuKernels:
@@ -52,7 +60,10 @@ class CompiledKernel:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         cpu = host()
         source = generate(kernel, target, cpu.architecture)
-        directory = read_settings().cache_directory / "kernels"
+        settings = read_settings()
+        if settings.debug >= Debug.CODE:
+            print(f"# code of a {type(kernel).__name__}\n{source.text}", file=sys.stderr)
+        directory = settings.cache_directory / "kernels"
         code = cached(directory, f"{VERSION}\n{cpu}\n{source.text}", lambda: compile_object(source.text, cpu))
         self._executable = Executable(code)
         self.scratch_floats = source.scratch_floats
@@ -75,12 +86,18 @@ def compiled_kernel(kernel: Kernel, target: Target) -> CompiledKernel:
 @cache
 def _parallel_for() -> Callable[..., int]:
     """`torch_parallel_for` is in PyTorch's stable C interface, and uses whichever OpenMP it was built with."""
-    folder = Path(torch.__file__).parent / "lib"
-    candidates = [folder / name for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")]
-    library = next((path for path in candidates if path.exists()), None)
-    if library is None:
-        raise RuntimeError(f"PyTorch's CPU library is not in {folder}")
+    library = find_library(Path(torch.__file__).parent, Path(sys.prefix), sys.platform)
     function = ctypes.CDLL(str(library)).torch_parallel_for
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
     function.restype = ctypes.c_int32
     return function
+
+
+def find_library(package: Path, prefix: Path, system: str) -> Path:
+    """Wheels keep PyTorch's CPU library inside the package, and conda's builds in the environment's own folders."""
+    name = LIBRARY_NAMES.get(system, "libtorch_cpu.so")
+    folders = (package / "lib", prefix / "Library" / "bin" if system == "win32" else prefix / "lib")
+    for folder in folders:
+        if (folder / name).is_file():
+            return folder / name
+    raise FileNotFoundError(f"PyTorch's {name} is neither in {folders[0]} nor in {folders[1]}")

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 
@@ -22,62 +23,94 @@ HUGE_PAGE_BYTES = 2 << 20
 LINE_BYTES = 64
 
 
+class _Loan(weakref.ref[Block]):
+    """Dies with the slice that was lent. Compared by identity, since arrays have no hash."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 class Pool:
     """Lends blocks for as long as any tensor uses their memory.
 
-    It holds at most one and a half times the most that was ever on loan at once.
+    It holds at most one and a half times the most that was on loan at once since it was last emptied.
+
+    Ctrl-C can strike between any two steps. So no running total is kept, and a block leaves one collection before
+    it enters the next: at worst it is in neither, and goes back to the system.
     """
 
     def __init__(self) -> None:
         self._idle: list[Block] = []
-        # Finalizers can run on any thread and in the middle of `_take`, so they only append here.
-        self._returned: deque[Block] = deque()
+        self._lent: dict[_Loan, Block] = {}
+        # Loans can end on any thread and in the middle of `_lend`, so they only append here. That runs no Python
+        # code either, in which a Ctrl-C would be swallowed.
+        self._returned: deque[_Loan] = deque()
         self._lock = threading.Lock()
-        self._lent_bytes = self._peak_bytes = 0
+        self._peak_bytes = 0
         self._made = count()
 
     def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised tensor."""
         size = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))) * dtype.itemsize
-        if size < SMALLEST_POOLED_BYTES:
+        lease = self._lend(size) if size >= SMALLEST_POOLED_BYTES else None
+        if lease is None:
+            # If memory has run out, this raises the very error that batch-size finders look for.
             return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        block = self._take(size)
-        # The slice lives exactly as long as the storage, whoever holds that.
-        lease = block[:size]
-        weakref.finalize(lease, self._returned.append, block).atexit = False
         # A view of the byte tensor would not do: autograd forbids changing such an output in place.
         storage = torch.from_numpy(lease).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
     @property
+    def lent_bytes(self) -> int:
+        with self._lock:
+            self._collect()
+            return _total(self._lent.values())
+
+    @property
     def held_bytes(self) -> int:
         with self._lock:
             self._collect()
-            return self._lent_bytes + sum(block.size for block in self._idle)
+            return _total(self._lent.values()) + _total(self._idle)
+
+    def release(self) -> None:
+        """Gives the idle blocks back to the system, and forgets how much was ever in use."""
+        with self._lock:
+            self._collect()
+            self._idle.clear()
+            self._peak_bytes = 0
 
     def reset_lock(self) -> None:
         self._lock = threading.Lock()
 
-    def _take(self, size: int) -> Block:
+    def _lend(self, size: int) -> Block | None:
         with self._lock:
             self._collect()
-            # Of equal blocks, the one that came back last is the likeliest to be in cache.
-            fitting = [(block.size, -index) for index, block in enumerate(self._idle) if size <= block.size <= 2 * size]
-            if fitting:
-                block = self._idle.pop(-min(fitting)[1])
-            else:
-                spare = max(self._peak_bytes, self._lent_bytes + size) * 3 // 2 - self._lent_bytes - size
-                while sum(block.size for block in self._idle) > spare:
+            lent = _total(self._lent.values())
+            block = self._reuse(size)
+            if block is None:
+                spare = max(self._peak_bytes, lent + size) * 3 // 2 - lent - size
+                while _total(self._idle) > spare:
                     del self._idle[0]
-                block = self._allocate(size)
-            self._lent_bytes += block.size
-            self._peak_bytes = max(self._peak_bytes, self._lent_bytes)
-            return block
+                try:
+                    block = self._allocate(size)
+                except (OSError, OverflowError):
+                    self._idle.clear()
+                    return None
+            # The slice lives exactly as long as the storage, whoever holds that.
+            lease = block[:size]
+            self._lent[_Loan(lease, self._returned.append)] = block
+            self._peak_bytes = max(self._peak_bytes, lent + block.size)
+            return lease
+
+    def _reuse(self, size: int) -> Block | None:
+        # Of equal blocks, the one that came back last is the likeliest to be in cache.
+        fitting = [(block.size, -index) for index, block in enumerate(self._idle) if size <= block.size <= 2 * size]
+        return self._idle.pop(-min(fitting)[1]) if fitting else None
 
     def _collect(self) -> None:
         while self._returned:
-            self._idle.append(self._returned.popleft())
-            self._lent_bytes -= self._idle[-1].size
+            if (block := self._lent.pop(self._returned[0], None)) is not None:
+                self._idle.append(block)
+            self._returned.popleft()
 
     def _allocate(self, size: int) -> Block:
         # Starting each block at another line keeps the streams of one kernel out of each other's cache sets.
@@ -91,6 +124,10 @@ class Pool:
             with suppress(OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE, start, pages * HUGE_PAGE_BYTES)
         return memory[start + stagger : start + stagger + size]
+
+
+def _total(blocks: Iterable[Block]) -> int:
+    return sum(map(len, blocks))
 
 
 pool = Pool()

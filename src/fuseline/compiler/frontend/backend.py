@@ -17,8 +17,10 @@ from fuseline.compiler.driver import (
     compile_graph,
     current_options,
     first_accelerator,
+    has_no_kernels_at_all,
     why_no_kernels,
 )
+from fuseline.compiler.frontend.limit import limited
 from fuseline.compiler.frontend.lowering import DeclinedError, Lowering
 from fuseline.compiler.frontend.rules import RULES
 from fuseline.compiler.frontend.substitutions import substitute_norms
@@ -32,6 +34,8 @@ _RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    if has_no_kernels_at_all():
+        return module.forward
     substitute_norms(module)
     if is_symbolic(module):
         return PerSignature(module, partial(torch_internals.trace_on_first_call, compilers=_COMPILERS))
@@ -50,7 +54,8 @@ def _compile(module: fx.GraphModule, forward_outputs: int | None) -> tuple[Graph
             raise DeclinedError(reason)
         device = CPU
     options = current_options(device=device)
-    graph = Lowering(module, RULES, options).lower(forward_outputs)
+    with limited(RULES) as rules:
+        graph = Lowering(module, rules, options).lower(forward_outputs)
     try:
         return graph, compile_graph(graph, options)
     except NoKernelsError as error:

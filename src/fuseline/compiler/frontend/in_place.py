@@ -2,6 +2,9 @@
 
 import functools
 import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -11,16 +14,25 @@ from torch.overrides import handle_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fuseline import torch_internals
+from fuseline.compiler.driver import has_no_kernels_at_all
 from fuseline.compiler.frontend.backend import backend
 from fuseline.compiler.runner import Event, recording
 from fuseline.ir.kernels import Correlate
 from fuseline.ir.program import Fallback, Launch
+from fuseline.settings import read_settings
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # Kept off the model, so that copying or pickling it never meets compiled code.
 _compiled = WeakIdKeyDictionary()
+
+
+@dataclass
+class _State:
+    run: Callable[..., Any]
+    has_run: bool = False
+    warned_of_limit: bool = False
 
 
 def compile(model: Model) -> Model:
@@ -38,11 +50,13 @@ def compile(model: Model) -> Model:
             f"compile: this {type(model).__name__} has had its forward replaced by {own!r}, which would be lost; "
             'use torch.compile(model, backend="fuseline") instead'
         )
+    if read_settings().off:
+        return model
 
     # A bound method is what `deepcopy` binds anew to the copy, and what `pickle` stores by name alone.
     @functools.wraps(type(model).forward, assigned=("__doc__",), updated=())
     def forward(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch_internals.needs_plain_operators():
+        if torch_internals.needs_plain_operators() or has_no_kernels_at_all():
             return type(self).forward(self, *arguments, **keywords)
         return _call(self, arguments, keywords)
 
@@ -85,12 +99,14 @@ def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
             plain = torch_internals.tree_map_only(
                 _is_subclassed, lambda t: t.as_subclass(torch.Tensor), (arguments, keywords)
             )
-            return _call(model, *plain)
+            # The class has switched its own kind's handlers off, which to Dynamo is a reason to trace again.
+            with torch_internals.subclass_handlers_on():
+                return _call(model, *plain)
 
         return handle_torch_function(forward, subclassed, *arguments, **keywords)
+    state = _compiled.get(model) or _compiled.setdefault(model, _new_state())
     try:
-        with torch_internals.capture_settings():
-            return _compiled.get(model, _first_call)(model, arguments, keywords)
+        return _run(state, model, arguments, keywords)
     except torch_internals.tracing_error() as error:
         failure = error
     # The tracer buries the message under its own. Eager raises the error that the user's code knows.
@@ -98,20 +114,43 @@ def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
     if any(code.co_name == _trampoline.__name__ for code in torch_internals.code_passed_by(failure)):
         # The part before a graph break has now run twice, so this result cannot be trusted.
         raise failure
-    _compiled[model] = _trampoline
+    state.run, state.has_run = _trampoline, True
     warnings.warn(
         f"This {type(model).__name__} runs without Fuseline, as PyTorch cannot trace it: {failure}", stacklevel=2
     )
     return result
 
 
-def _first_call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _new_state() -> _State:
     # Dynamo keeps its traces on the code object, so each model needs its own.
     trampoline = FunctionType(_trampoline.__code__.replace(), globals())
-    _compiled[model] = torch.compile(trampoline, backend=backend, dynamic=False)
+    state = _State(torch.compile(trampoline, backend=backend, dynamic=False))
+    weakref.finalize(state, torch_internals.forget_traces, trampoline.__code__).atexit = False
+    return state
+
+
+def _run(state: _State, model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    with torch_internals.capturing() as capture:
+        result = (
+            state.run(model, arguments, keywords) if state.has_run else _first_run(state, model, arguments, keywords)
+        )
+    if capture.reached_limit and not state.warned_of_limit:
+        # Dropping old traces instead would spend seconds on each new size, which may never come again.
+        state.warned_of_limit = True
+        warnings.warn(
+            f"Fuseline has compiled this {type(model).__name__} for {torch_internals.RECOMPILE_LIMIT} combinations of "
+            "input shape, mode and thread count. Those stay fast, and any others run at PyTorch's speed. "
+            "Pad or crop the inputs to fewer sizes, or run with TORCH_LOGS=recompiles to see what varies.",
+            stacklevel=2,
+        )
+    return result
+
+
+def _first_run(state: _State, model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     before = torch_internals.graph_breaks()
     with recording() as events:
-        result = _compiled[model](model, arguments, keywords)
+        result = state.run(model, arguments, keywords)
+    state.has_run = True
     breaks = [reason for reason, count in torch_internals.graph_breaks().items() if count > before.get(reason, 0)]
     if breaks:
         _warn_of_uncaptured_layers(model, events, breaks[0])
