@@ -164,6 +164,12 @@ def _note_recompile_limit(record: logging.LogRecord) -> bool:
     return False
 
 
+def this_thread_is_tracing() -> bool:
+    from torch._dynamo.convert_frame import compile_lock
+
+    return bool(compile_lock._is_owned())  # type: ignore[attr-defined]
+
+
 def forget_traces(code: CodeType) -> None:
     """Dynamo's tables and a traced code object keep each other alive, and with them all that was compiled."""
     torch._C._dynamo.eval_frame.reset_code(code)

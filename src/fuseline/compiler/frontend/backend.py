@@ -20,6 +20,7 @@ from fuseline.compiler.driver import (
     has_no_kernels_at_all,
     why_no_kernels,
 )
+from fuseline.compiler.frontend.interrupts import interruptible
 from fuseline.compiler.frontend.limit import limited
 from fuseline.compiler.frontend.lowering import DeclinedError, Lowering
 from fuseline.compiler.frontend.rules import RULES
@@ -57,7 +58,8 @@ def _compile(module: fx.GraphModule, forward_outputs: int | None) -> tuple[Graph
     with limited(RULES) as rules:
         graph = Lowering(module, rules, options).lower(forward_outputs)
     try:
-        return graph, compile_graph(graph, options)
+        with interruptible():
+            return graph, compile_graph(graph, options)
     except NoKernelsError as error:
         raise DeclinedError(str(error)) from error
 

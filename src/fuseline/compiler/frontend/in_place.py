@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fuseline import torch_internals
 from fuseline.compiler.driver import has_no_kernels_at_all
 from fuseline.compiler.frontend.backend import backend
+from fuseline.compiler.frontend.interrupts import held_while_tracing
 from fuseline.compiler.runner import Event, recording
 from fuseline.ir.kernels import Correlate
 from fuseline.ir.program import Fallback, Launch
@@ -130,10 +131,8 @@ def _new_state() -> _State:
 
 
 def _run(state: _State, model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    with torch_internals.capturing() as capture:
-        result = (
-            state.run(model, arguments, keywords) if state.has_run else _first_run(state, model, arguments, keywords)
-        )
+    with held_while_tracing(), torch_internals.capturing() as capture:
+        result = (state.run if state.has_run else functools.partial(_first_run, state))(model, arguments, keywords)
     if capture.reached_limit and not state.warned_of_limit:
         # Dropping old traces instead would spend seconds on each new size, which may never come again.
         state.warned_of_limit = True
