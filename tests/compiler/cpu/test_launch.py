@@ -2,13 +2,20 @@ import copy
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from unittest import mock
 
+import pytest
 import torch
 from support import Function, assert_close
 from torch import nn
 
 import fuseline
+from fuseline.compiler import driver
+from fuseline.compiler.cpu import jit, launch
+from fuseline.compiler.runner import recording
 
 PROGRAM = """
 import shutil, sys, torch, fuseline
@@ -64,3 +71,70 @@ def test_several_python_threads_share_a_model():
     with ThreadPoolExecutor(4) as threads:
         for x, result in zip(inputs, threads.map(model, inputs), strict=True):
             assert_close(result, reference(x.double()))
+
+
+@pytest.mark.parametrize(
+    ("system", "path"),
+    [
+        ("linux", "torch/lib/libtorch_cpu.so"),
+        ("darwin", "torch/lib/libtorch_cpu.dylib"),
+        ("win32", "torch/lib/torch_cpu.dll"),
+        ("linux", "lib/libtorch_cpu.so"),
+        ("win32", "Library/bin/torch_cpu.dll"),
+    ],
+)
+def test_pytorchs_library_is_found_in_each_layout(tmp_path, system, path):
+    library = tmp_path / path
+    library.parent.mkdir(parents=True)
+    for neighbour in ("torch_cpu.lib", "libtorch.so", "libtorch_python.dylib"):
+        library.with_name(neighbour).touch()
+    with pytest.raises(FileNotFoundError, match=library.name):
+        launch.find_library(tmp_path / "torch", tmp_path, system)
+    library.touch()
+    assert launch.find_library(tmp_path / "torch", tmp_path, system) == library
+
+
+WITHOUT_LLVMLITE = """
+import sys, warnings
+sys.modules["llvmlite"] = None
+import torch, fuseline
+
+warnings.simplefilter("always", UserWarning)
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), fuseline.nn.FusedBatchNorm2d(4))
+x = torch.randn(2, 3, 8, 8)
+expected = torch.relu(torch.nn.BatchNorm2d(4)(model[0](x)))
+assert torch.equal(model(x), expected) and torch.equal(fuseline.compile(model)(x), expected)
+fuseline.empty_cache()
+"""
+
+
+def test_without_llvmlite_everything_runs_on_pytorch_with_one_warning():
+    result = subprocess.run([sys.executable, "-c", WITHOUT_LLVMLITE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("UserWarning") == 1 and "llvmlite cannot be imported" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (jit.llvm, "check_jit_execution", OSError("cannot allocate executable memory")),
+        (jit.llvm, "create_new_module_pass_manager", AttributeError("this llvmlite has no such function")),
+        (launch, "find_library", FileNotFoundError("no library")),
+        (launch.ctypes.CDLL, "__getitem__", AttributeError("undefined symbol: torch_parallel_for")),
+    ],
+    ids=["memory", "llvmlite", "library", "symbol"],
+)
+def test_where_kernels_cannot_start_everything_runs_on_pytorch_with_one_warning(monkeypatch, owner, name, error):
+    jit.start()
+    monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))
+    monkeypatch.setattr(driver, "_llvm_warning", threading.Lock())
+    for module, once in ((driver, "_why_no_llvm"), (launch, "_parallel_for")):
+        monkeypatch.setattr(module, once, cache(getattr(module, once).__wrapped__))
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), fuseline.nn.FusedBatchNorm2d(4)), torch.randn(2, 3, 8, 8)
+    expected = torch.relu(nn.BatchNorm2d(4)(model[0](x)))
+    with pytest.warns(UserWarning, match=str(error)) as warned, recording() as events:
+        for network in (model, fuseline.compile(copy.deepcopy(model)), torch.compile(model, backend="fuseline")):
+            result = network(x)
+            assert torch.equal(result, expected)
+            result.sum().backward()
+    assert not events and [w.category for w in warned].count(UserWarning) == 1

@@ -1,3 +1,8 @@
+import inspect
+import sys
+from itertools import count
+
+import pytest
 import torch
 
 from fuseline.compiler.cpu.pool import Pool
@@ -35,3 +40,55 @@ def test_ever_larger_requests_do_not_pile_up():
     for megabytes in range(1, 41):
         take(pool, megabytes)
     assert pool.held_bytes <= 60 * MEGABYTE
+
+
+def test_release_frees_idle_blocks_and_forgets_the_peak():
+    pool = Pool()
+    kept = take(pool, 1).fill_(7)
+    take(pool, 100)
+    pool.release()
+    assert pool.held_bytes == MEGABYTE
+    for megabytes in range(2, 9):
+        take(pool, megabytes)
+    assert pool.held_bytes <= 1.5 * 9 * MEGABYTE and (kept == 7).all()
+
+
+def test_running_out_of_memory_gives_back_idle_blocks_and_leaves_the_bound_as_it_was():
+    pool = Pool()
+    take(pool, 1)
+    with pytest.raises(RuntimeError, match=f"allocate {1 << 50} bytes"):
+        take(pool, 1 << 30)
+    assert pool.held_bytes == 0
+    for megabytes in range(1, 9):
+        take(pool, megabytes)
+    assert pool.held_bytes <= 12 * MEGABYTE
+
+
+def test_ctrl_c_at_any_instruction_loses_no_block_and_lends_none_twice():
+    def interrupt(frame, event, _):
+        frame.f_trace_opcodes = True
+        if frame.f_code.co_filename != inspect.getfile(Pool):
+            return None
+        if event == "opcode" and next(countdown) == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    earlier = sys.gettrace()
+    for position in count():
+        pool, countdown = Pool(), count(position, -1)
+        kept = [take(pool, 1)]
+        take(pool, 1)
+        sys.settrace(interrupt)
+        try:
+            take(pool, 1), take(pool, 3)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(earlier)
+        # Unlike a signal, a tracer can also strike between a `with` block and the release of its lock.
+        pool.reset_lock()
+        assert pool.lent_bytes == MEGABYTE
+        kept += [take(pool, 1) for _ in range(3)]
+        assert len({tensor.data_ptr() for tensor in kept}) == 4
+    assert position > 100
