@@ -9,7 +9,7 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -124,6 +124,7 @@ def load_tracer() -> None:
     from torch._dynamo import convert_frame
 
     convert_frame.log.addFilter(_note_recompile_limit)
+    _make_scripted_isinstance_traceable()
     if hasattr(os, "register_at_fork"):
         # A child that is forked while another thread traces could never trace. Hooks run last to first, so this
         # lock is taken before LLVM's, in the same order as a compiling thread takes them.
@@ -153,6 +154,21 @@ def capturing() -> Iterator[Capture]:
             yield capture
     finally:
         _capture.reset(token)
+
+
+def _make_scripted_isinstance_traceable() -> None:
+    """MONAI calls it between layers, where Dynamo would break the graph."""
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map
+    from torch._jit_internal import _isinstance
+
+    def is_instance(obj: Any, target_type: Any) -> bool:
+        plain = isinstance(target_type, type) and target_type not in (list, tuple, dict)
+        return isinstance(obj, target_type) if plain else _isinstance(obj, target_type)
+
+    get_torch_obj_rule_map().pop(torch.jit.isinstance, None)  # type: ignore[attr-defined]
+    # Another library may have done the same.
+    with suppress(ValueError):
+        torch.compiler.substitute_in_graph(torch.jit.isinstance)(is_instance)
 
 
 def _note_recompile_limit(record: logging.LogRecord) -> bool:

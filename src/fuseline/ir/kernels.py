@@ -118,9 +118,10 @@ class Merge:
     group: int = 1
     result_strides: tuple[Shape, ...] = ()
     """For each result, along batch and channels."""
+    groups_per_task: int = 1
 
     def tasks(self, batch: int) -> int:
-        return (1 if self.over_batch else batch) * self.channels // self.group
+        return (1 if self.over_batch else batch) * ceil_divide(self.channels // self.group, self.groups_per_task)
 
 
 @dataclass(frozen=True)

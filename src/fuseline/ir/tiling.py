@@ -6,7 +6,7 @@ part of a box whose sums stay in registers.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from math import prod
 
 from fuseline.ir.graph import CHANNEL, DEPTH, Shape, Window
@@ -108,7 +108,7 @@ class Cut:
         return cells if self.tile > 1 else self.staged(cells)
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def cut(axis: Axis, tile: int) -> Cut:
     if tile > 1:
         points = tile + axis.taps - 1

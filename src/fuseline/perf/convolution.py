@@ -8,8 +8,9 @@ from fuseline.ir.tiling import Convolution, Schedule, cuts
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import FLOAT_BYTES, Work
 
-# Two pipelines of four cycles each need eight independent sums, and some more to ride out a cache miss.
-SUMS_IN_FLIGHT = 14
+# Two pipelines of four cycles each need eight independent sums, and some more to ride out a cache miss, which
+# wider vectors meet more often. By lanes.
+SUMS_IN_FLIGHT = {16: 14, 8: 10, 4: 10}
 # Vector instructions that a typical prologue or epilogue spends on a vector.
 BODY_INSTRUCTIONS = 6
 # A share adds this many boxes at most in float32, which keeps its rounding error near 1e-6.
@@ -68,11 +69,11 @@ def _census(convolution: Convolution, batch: int, schedule: Schedule) -> _Census
     return _Census(*totals, passes[0], passes[1], passes[2], full_box / cells, rows)
 
 
-def _issue_slots(rows: int, vectors: int) -> int:
+def _issue_slots(rows: int, vectors: int, lanes: int) -> int:
     """One step of a register tile is bound by its multiply-adds, its loads or their latency."""
     loads = rows + vectors
     # With one column every multiply-add has its own load, and the two compete for the front end.
-    return max(rows * vectors + loads // 4, loads + loads // 4, SUMS_IN_FLIGHT)
+    return max(rows * vectors + loads // 4, loads + loads // 4, SUMS_IN_FLIGHT[lanes])
 
 
 def overflow(size: float, capacity: int) -> float:
@@ -82,7 +83,7 @@ def overflow(size: float, capacity: int) -> float:
 
 def _spill(size: float, machine: Machine) -> float:
     """As `overflow`, but it goes on rising: what is many times too large also misses the shared cache."""
-    return sum(overflow(size, machine.level2_bytes << doublings) for doublings in range(5))
+    return sum(overflow(size, machine.level2_bytes << doublings) for doublings in range(8))
 
 
 def _fetched(block: int, blocks: int) -> float:
@@ -170,7 +171,7 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
     streamed = (input_bytes + output_bytes / blocks) * census.full_box
     reread_weights = weight_slice * tiles * overflow(weight_slice / phases, machine.level1_bytes)
     return Work(
-        multiply_adds=tiles * census.taps * channels * _issue_slots(rows, schedule.vectors),
+        multiply_adds=tiles * census.taps * channels * _issue_slots(rows, schedule.vectors, lanes),
         tile_vectors=tiles * phases * rows * schedule.vectors,
         loops=tiles * (phases + census.taps * input_vectors) + census.rows * blocks * ceil_divide(input_vectors, 4),
         transform_vectors=census.input_slots * input_vectors * blocks * census.input_passes
@@ -225,7 +226,7 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
     reread = tiles * census.cells * lines_per_step * vector_bytes * overflow(slices, machine.level1_bytes)
     inner = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
     return Work(
-        multiply_adds=tiles * census.cells * _issue_slots(rows, schedule.vectors),
+        multiply_adds=tiles * census.cells * _issue_slots(rows, schedule.vectors, lanes),
         tile_vectors=2 * tiles * census.boxes * rows * schedule.vectors,
         loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + output_blocks),
         transform_vectors=census.input_slots * input_vectors * output_blocks * census.input_passes

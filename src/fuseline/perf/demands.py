@@ -32,7 +32,11 @@ def demand(instruction: Instruction, machine: Machine) -> Demand | None:
         return _sweep(instruction, kernel, machine)
     if isinstance(kernel, Merge):
         numbers = instruction.arguments[0].elements
-        return Demand(Work(gathered_numbers=numbers, launches=1), 2 * numbers, _bytes(instruction.arguments))
+        return Demand(
+            Work(gathered_numbers=numbers / kernel.groups_per_task, launches=1),
+            2 * numbers,
+            _bytes(instruction.arguments),
+        )
     if isinstance(kernel, Remap):
         work = remap_work(kernel, instruction.batch, machine)
         return Demand(work, 2 * work.multiply_adds * machine.target.lanes, _bytes(instruction.arguments))

@@ -8,6 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from fuseline.files import write_atomically
 from fuseline.perf.work import Work
 
@@ -38,9 +40,9 @@ class Profile:
     """In the order of `FAMILIES`."""
 
 
-# Fitted on two cores of a 2.0 GHz Skylake Xeon. Conversions and launches are set to half their fitted values,
-# which calibration takes on cold caches.
-_BUILT_IN_UNITS = Work(
+# Each built-in profile was fitted on two cores. Conversions and launches are set to half their fitted values, which
+# calibration takes on cold caches. This one is from a 2.0 GHz Skylake Xeon.
+_SKYLAKE_UNITS = Work(
     multiply_adds=4.1e-10,
     tile_vectors=9.2e-10,
     loops=3.5e-09,
@@ -62,14 +64,57 @@ _BUILT_IN_UNITS = Work(
     launches=1e-4,
     library_calls=1.2e-4,
 )
-_BUILT_IN_SCORES = (
+_SKYLAKE_SCORES = (
     Scores(0.05, 0.46, 0.90),
     Scores(0.04, 0.33, 0.92),
     Scores(0.08, 0.43, 0.92),
     Scores(0.41, 0.06, 0.70),
     Scores(0.68, 0.03, 0.91),
 )
-BUILT_IN = Profile(_BUILT_IN_UNITS, Ceilings(6.6e10, 9e9), _BUILT_IN_SCORES)
+# And this one from a 2.45 GHz Zen 3 EPYC.
+_ZEN_UNITS = Work(
+    multiply_adds=2e-10,
+    tile_vectors=7.3e-10,
+    loops=1.2e-09,
+    transform_vectors=5.1e-10,
+    pointwise_vectors=4e-10,
+    gathered_numbers=7.1e-10,
+    converted_numbers=5.5e-10,
+    level2_bytes=2.5e-12,
+    streamed_bytes=3e-12,
+    spilled_bytes=1e-11,
+    filter_bytes=3.6e-10,
+    memory_bytes=4.8e-11,
+    swept_bytes=5.8e-11,
+    library_flops=2.4e-11,
+    library_product_flops=1.7e-11,
+    library_bytes=5.3e-11,
+    fresh_bytes=7e-11,
+    tasks=1.1e-7,
+    launches=5.5e-5,
+    library_calls=9.8e-5,
+)
+_ZEN_SCORES = (
+    Scores(0.03, 0.68, 0.89),
+    Scores(0.03, 0.53, 0.88),
+    Scores(0.04, 0.63, 0.81),
+    Scores(0.27, 0.09, 0.89),
+    Scores(0.49, 0.06, 0.56),
+)
+
+
+def _built_in(capability: str) -> Profile:
+    """Our work is counted in vectors and PyTorch's in FLOPs, so the two only compare at the right vector width."""
+    if capability == "AVX512":
+        return Profile(_SKYLAKE_UNITS, Ceilings(6.6e10, 9e9), _SKYLAKE_SCORES)
+    slower = 1 if capability == "AVX2" else 2
+    units = _ZEN_UNITS._replace(
+        library_flops=slower * _ZEN_UNITS.library_flops, library_product_flops=slower * _ZEN_UNITS.library_product_flops
+    )
+    return Profile(units, Ceilings(5.8e10 / slower, 2e10), _ZEN_SCORES)
+
+
+BUILT_IN = _built_in(torch.backends.cpu.get_cpu_capability())
 
 
 def save_profile(profile: Profile, path: Path, identity: str) -> None:

@@ -1,7 +1,7 @@
 """Chooses each convolution's algorithm and blocking: the schedule that the cost function likes best."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -55,8 +55,9 @@ class Space:
             run = ceil_divide(box[-1], ceil_divide(box[-1], max(2, target.registers - self.cuts[-1].taps - 2)))
             block = output_vectors * target.lanes
             return Schedule(self.tile, (*box[:-1], round_up(box[-1], run)), (1, 1, 1, run), 1, block, block)
-        # Beside the sums: a register for each column, and one to broadcast into.
-        most_rows = (target.registers - vectors - 1) // vectors
+        # Beside the sums: a register for each column, and some to broadcast into. LLVM loads several rows ahead, and
+        # spills if the sums take more than three quarters of all.
+        most_rows = min(target.registers - vectors - 1, target.registers * 3 // 4) // vectors
         if self.gradient:
             rows = _gradient_rows(tuple(axis.taps for axis in self.cuts), channels, most_rows, target.lanes)
         else:
@@ -137,14 +138,14 @@ def _tiles(axis: Axis) -> Shape:
     return (1, *WINOGRAD_TILES.get(axis.taps, ())) if axis.stride == axis.spread == axis.dilation == 1 else (1,)
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def _pieces(length: int) -> Shape:
     """Sizes that cut a length into nearly equal pieces, smallest first."""
     sizes = (size * 2**power for power in range(length.bit_length() + 1) for size in (1, 3))
     return tuple(sorted({ceil_divide(length, ceil_divide(length, size)) for size in sizes}))
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def _correlate_rows(box: Shape, most: int) -> Shape:
     """The part of a box that covers it in the fewest register tiles; of those the smallest, then the widest."""
     choices = [
@@ -155,7 +156,7 @@ def _correlate_rows(box: Shape, most: int) -> Shape:
     return min(fitting, key=lambda rows: (prod(map(ceil_divide, box, rows)), prod(rows), rows))
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def _gradient_rows(taps: Shape, channels: int, most: int, lanes: int) -> Shape:
     """As above, over taps and input channels. The channels of one tile lie in one vector and one row group."""
     whole = channels if channels < ROW_GROUP else ROW_GROUP

@@ -60,13 +60,10 @@ def spills(loop):
 @pytest.mark.parametrize("target", HOSTS)
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("kind", [Correlate, CorrelateGradient])
-def test_the_inner_product_stays_in_registers(kind, layer, target, request):
+def test_the_inner_product_stays_in_registers(kind, layer, target):
     kernel = planned(layer, target)[kind]
     loops = product_loops(kernel, target)
     assert loops
-    if kernel.schedule.vectors * prod(kernel.schedule.rows) > TARGETS[target].registers * 3 // 4:
-        reason = "the planner leaves LLVM too few registers for loading the next step's operands early"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     assert [line for loop in loops for line in spills(loop)] == []
 
 

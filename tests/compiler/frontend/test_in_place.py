@@ -152,3 +152,12 @@ def test_a_model_that_only_the_tracer_rejects_runs_eagerly_once_with_a_warning()
     with pytest.warns(UserWarning, match="runs without Fuseline"):
         assert torch.equal(fuseline.compile(model)(x), expected)
     assert model.norm.num_batches_tracked == 1
+
+
+def test_torchscripts_isinstance_breaks_no_graph():
+    def forward(_, x):
+        return (x + 1) * (2 if torch.jit.isinstance(x * 2, torch.Tensor) else 3) * (1 + torch.jit.isinstance(x, int))
+
+    with recording() as events:
+        assert fuseline.compile(Function(forward))(torch.ones(2, 3)).unique().tolist() == [4]
+    assert len(Ran(events).kernels()) == 1

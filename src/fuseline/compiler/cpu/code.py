@@ -258,11 +258,13 @@ class Code:
         """Stores past the caches, without first reading the line. The address must be aligned to the vector."""
         self.emit(f"store {vector}, {pointer}, align {4 * self.lanes}, !nontemporal !{{i32 1}}")
 
-    def strided(self, pointer: Register, stride: int) -> Register:
-        """The address of a vector whose lanes lie `stride` floats apart."""
+    def strided(self, pointer: Register, stride: int, element: Type = FLOAT) -> Register:
+        """The address of a vector whose lanes lie `stride` elements apart."""
         if stride == 1:
             return pointer
-        return self.offset(pointer, self.constant(self.vector.of("i64"), [i * stride for i in range(self.lanes)]))
+        return self.offset(
+            pointer, self.constant(self.vector.of("i64"), [i * stride for i in range(self.lanes)]), element
+        )
 
     def prefetch(self, pointer: Register, level: int) -> None:
         """Asks for a line in the cache of that level. It never faults, so the address may be anywhere."""

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fuseline.compiler.cpu.code import DOUBLE, FLOAT, INDEX, Index, Register, dot, unravel
+from fuseline.compiler.cpu.code import DOUBLE, INDEX, Index, Register, dot, unravel
 from fuseline.compiler.cpu.task import Task
 from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Accumulate, Merge
+from fuseline.ir.layout import ceil_divide
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,12 @@ class Accumulator:
 
 
 def generate_merge(task: Task, kernel: Merge) -> None:
-    channels, numbers = kernel.channels, kernel.statistic.partials
-    sample, group = unravel(task.index, [channels // kernel.group])
-    first_channel = group * kernel.group
+    """Lanes are groups of channels, so that without groups it reads whole vectors."""
+    channels, numbers, wide = kernel.channels, kernel.statistic.partials, task.vector.of("double")
+    groups = channels // kernel.group
+    sample, block = unravel(task.index, [ceil_divide(groups, task.lanes)])
+    first_channel = block * (task.lanes * kernel.group)
+    mask = task.lanes_below(groups - block * task.lanes) if groups % task.lanes else None
     samples: Index = task.batch if kernel.over_batch else 1
     rows = (samples + (kernel.samples_per_part - 1)) // kernel.samples_per_part
     source = task.offset(
@@ -79,14 +83,14 @@ def generate_merge(task: Task, kernel: Merge) -> None:
     )
 
     def total(term: Callable[..., Register]) -> Register:
-        result = task.variable(DOUBLE, 0)
+        result = task.variable(wide, 0)
         with task.loops([rows * kernel.boxes_per_sample, kernel.group]) as (part, member):
-            address = task.offset(source, part * numbers * channels + member, DOUBLE)
-            loaded = (task.load(DOUBLE, task.offset(address, index * channels, DOUBLE)) for index in range(numbers))
+            addresses = (task.offset(source, (part * numbers + n) * channels + member, DOUBLE) for n in range(numbers))
+            loaded = (task.load(wide, task.strided(address, kernel.group, DOUBLE), mask) for address in addresses)
             result.set(result.get() + term(*loaded))
         return result.get()
 
-    count = _to_double(task, samples * kernel.voxels * kernel.group)
+    count = task.splat(_to_double(task, samples * kernel.voxels * kernel.group))
     if kernel.statistic is Statistic.TOTAL:
         whole = total(lambda part: part)
         results = [whole, whole / count]
@@ -97,7 +101,8 @@ def generate_merge(task: Task, kernel: Merge) -> None:
     with task.loop(0, kernel.group) as member:
         for index, (result, strides) in enumerate(zip(results, kernel.result_strides, strict=True)):
             address = task.offset(task.argument(1 + index), dot([sample, first_channel + member], strides))
-            task.store(task.convert("fptrunc", result, FLOAT), address)
+            narrow = task.convert("fptrunc", result, task.vector)
+            task.store(narrow, task.strided(address, strides[1] * kernel.group or 1), mask)
 
 
 def _to_double(task: Task, number: Index) -> Register:

@@ -135,7 +135,7 @@ class InstructionWriter:
         walk = replace(choose_walk(planned(shape, self._batch), settled, self.machine), shape=shape)
         if self.machine.target.is_gpu:
             per_sample = any(self._is_per_sample(*statistic) for statistic in group.statistics)
-            box, channel_block = walk.gpu_box(self.machine, settled, bool(group.statistics), per_sample)
+            box, channel_block = walk.gpu_box(self.machine, bool(group.statistics), per_sample)
         else:
             box, channel_block = walk.box(self.machine)
         kernel = Sweep(shape[CHANNEL], walk.extent, box, channel_block, walk.vector_axis, ())
@@ -173,6 +173,8 @@ class InstructionWriter:
         results = [self._place(value).buffer for value in node.outputs]
         strides = tuple(self._placements[value].strides[:DEPTH] for value in node.outputs)
         kernel = replace(kernel, over_batch=operation.over_batch, group=operation.group, result_strides=strides)
+        if not self.machine.target.is_gpu:
+            kernel = replace(kernel, groups_per_task=self.machine.target.lanes)
         self._launch(kernel, _signature(parts, *results), results, node.inputs[0].shape[BATCH])
 
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:

@@ -9,10 +9,12 @@ from fuseline.ir.kernels import GPU_TILE
 from fuseline.ir.layout import ceil_divide, next_power_of_two, round_up, voxel_stride
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import Work
+from fuseline.perf.work import FLOAT_BYTES, Work
 
 # Numbers in a task: long runs for the prefetchers, but short enough to give each thread some of a small field.
 LARGEST_TASK, SMALLEST_TASK = 1 << 17, 1 << 13
+# How much slower a vector is gathered from planes than from the voxels of one cached box.
+PLANE_PENALTY = 3
 # Tiles in a GPU's task. One that sums has more to do at its end, and so takes more. On an H200, halving or
 # doubling either number moves the fused batch norm by 1% in float32.
 GPU_ROUNDS, GPU_SUMMING_ROUNDS = 2, 32
@@ -26,6 +28,8 @@ class Walk:
     flat: bool
     """Whether depth, height and width are walked as one axis, which leaves one ragged end, not one a row."""
     vector_axis: int
+    transposes: bool = False
+    """Whether it goes along the voxels of a field that is channels-last."""
 
     @property
     def extent(self) -> Shape:
@@ -42,18 +46,22 @@ class Walk:
         """What a task takes along batch, depth, height and width, and how many channels."""
         channels, lanes = self.shape[CHANNEL], machine.target.lanes
         numbers = min(LARGEST_TASK, max(SMALLEST_TASK, prod(self.shape[CHANNEL:]) // (4 * machine.threads)))
+        if self.transposes:
+            # Each channel passes over the same lines, which must stay in cache meanwhile.
+            numbers = min(numbers, machine.level2_bytes // (8 * FLOAT_BYTES))
         # Sizes fill up from the axis that is innermost in memory.
         room = max(1, numbers // channels) if self.vector_axis == CHANNEL else numbers
+        room = max(4 * lanes, numbers // channels) if self.transposes else room
         sizes = []
         for length in reversed(self.extent):
             sizes.append(ceil_divide(length, ceil_divide(length, room)))
             room = max(1, room // length)
         if self.vector_axis == CHANNEL:
             return (room, *reversed(sizes)), round_up(channels, lanes)
-        block = min(channels, room)
-        return (max(1, room // channels), sizes[2], sizes[1], round_up(sizes[0], lanes)), block
+        block, samples = (channels, room) if self.transposes else (min(channels, room), max(1, room // channels))
+        return (samples, sizes[2], sizes[1], round_up(sizes[0], lanes)), block
 
-    def gpu_box(self, machine: Machine, fixed: Sequence[Shape], sums: bool, per_sample: bool) -> tuple[Shape, int]:
+    def gpu_box(self, machine: Machine, sums: bool, per_sample: bool) -> tuple[Shape, int]:
         """As `box`. A task goes through it in tiles of all its channels, whose number is a power of two."""
         channels, lanes = self.shape[CHANNEL], machine.target.lanes
         lengths = [1 if per_sample else next_power_of_two(self.shape[BATCH]), *self.extent]
@@ -63,8 +71,7 @@ class Walk:
             block = min(block, next_power_of_two(round_up(channels, lanes)))
         else:
             lengths[-1] = round_up(lengths[-1], lanes)
-            transposes = any(strides[CHANNEL] == 1 and any(strides[DEPTH:]) for strides in fixed)
-            block = max(32 if transposes else 1, GPU_TILE // next_power_of_two(prod(lengths[1:])))
+            block = max(32 if self.transposes else 1, GPU_TILE // next_power_of_two(prod(lengths[1:])))
             block = min(block, next_power_of_two(channels))
         rounds = GPU_SUMMING_ROUNDS if sums else GPU_ROUNDS
         while rounds > 1 and prod(self.shape) < rounds * GPU_TILE * GPU_TASKS * machine.threads:
@@ -85,6 +92,9 @@ def choose_walk(shape: Shape, fixed: Sequence[Shape], machine: Machine) -> Walk:
         sizes[walk.vector_axis] = ceil_divide(sizes[walk.vector_axis], lanes)
         varying = [walk.restride(strides) for strides in fixed if any(strides[DEPTH:])]
         gathered = sum(strides[walk.vector_axis] > 1 for strides in varying) * prod(shape)
+        # Planes often lie a power of two apart, and then share a few cache sets.
+        gathered *= PLANE_PENALTY if walk.vector_axis == CHANNEL and not machine.target.is_gpu else 1
         return seconds(Work(pointwise_vectors=prod(sizes) * (2 + len(fixed)), converted_numbers=gathered), machine)
 
-    return min(Walk(shape, flat, CHANNEL), Walk(shape, flat, WIDTH), key=cost)
+    transposes = any(strides[CHANNEL] == 1 and any(strides[DEPTH:]) for strides in fixed)
+    return min(Walk(shape, flat, CHANNEL), Walk(shape, flat, WIDTH, transposes), key=cost)
