@@ -1,6 +1,20 @@
-"""Other people's networks, as their libraries build them. Needs `monai` and `transformers`."""
+"""Other people's networks, as their libraries build them: their accuracy, what falls back, and their speed.
 
+It needs `monai` and `transformers`, and downloads the weights of microsoft/resnet-50.
+"""
+
+import argparse
+import statistics
+
+import torch
 from monai.networks import nets
+
+import fuseline
+from fuseline.tools.bench import Heat, bench
+from fuseline.tools.subjects import Subject
+
+PEERS, ROUNDS = ("eager", "channels-last", "inductor"), 5
+MODES = {"training": True, "inference": False}
 
 
 def unet():
@@ -38,13 +52,58 @@ def resnet50():
     return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
 
 
+# The input for timing, and a smaller one where float64 has to follow.
 INPUTS = {
-    unet: (2, 1, 96, 96, 96),
-    basic_unet: (1, 1, 64, 64, 64),
-    dynunet: (1, 1, 64, 64, 64),
-    segresnet: (1, 1, 96, 96, 96),
-    vnet: (1, 1, 48, 48, 48),
-    densenet121: (2, 1, 64, 64, 64),
-    resnet18: (2, 1, 48, 48, 48),
-    resnet50: (8, 3, 224, 224),
+    unet: ((2, 1, 96, 96, 96), (1, 1, 48, 48, 48)),
+    basic_unet: ((1, 1, 64, 64, 64), (1, 1, 33, 34, 35)),
+    dynunet: ((1, 1, 64, 64, 64), (1, 1, 32, 32, 32)),
+    segresnet: ((1, 1, 96, 96, 96), (1, 1, 32, 32, 32)),
+    vnet: ((1, 1, 48, 48, 48), (2, 1, 16, 32, 32)),
+    densenet121: ((2, 1, 64, 64, 64), (2, 1, 64, 64, 64)),
+    resnet18: ((2, 1, 48, 48, 48), (2, 1, 24, 32, 32)),
+    resnet50: ((8, 3, 224, 224), (2, 3, 224, 224)),
 }
+
+
+def accuracy(networks, modes):
+    for build in networks:
+        for mode in modes:
+            torch.manual_seed(0)
+            result = fuseline.verify(build().train(MODES[mode]), torch.randn(INPUTS[build][1]))
+            worst = max(result.comparisons, key=lambda c: c.error / max(1e-4, 10 * c.eager_error))
+            print(
+                f"{build.__name__}, {mode}: {'passed' if result else 'FAILED'}; nearest to its limit is {worst.name}, "
+                f"at {worst.error:.1e} beside eager's {worst.eager_error:.1e}",
+                flush=True,
+            )
+
+
+def speed(networks, modes):
+    for mode in modes:
+        speedups = {}
+        for build in networks:
+            subject = Subject(f"{__file__}:{build.__name__}", INPUTS[build][0])
+            outcome = bench(Heat(subject, MODES[mode], torch.get_num_threads()), PEERS, ROUNDS, footprints=False)
+            speedups[build] = outcome.speedup
+            times = ", ".join(f"{name} {seconds * 1e3:.0f} ms" for name, seconds in outcome.seconds.items())
+            print(
+                f"{build.__name__}, {mode}: {times}; {outcome.speedup:.2f}×, {outcome.share_outside:.1%} outside the "
+                f"kernels; not timed: {outcome.absent or 'none'}",
+                flush=True,
+            )
+        if volumetric := [speedup for build, speedup in speedups.items() if len(INPUTS[build][0]) == 5]:
+            print(f"{mode}, geometric mean of the 3D networks: {statistics.geometric_mean(volumetric):.2f}×")
+
+
+def main():
+    parts, named = {part.__name__: part for part in (accuracy, speed)}, {build.__name__: build for build in INPUTS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--networks", nargs="+", choices=named, default=list(named))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    options = parser.parse_args()
+    parts[options.part]([named[name] for name in options.networks], options.modes)
+
+
+if __name__ == "__main__":
+    main()

@@ -165,7 +165,7 @@ def _make_scripted_isinstance_traceable() -> None:
         plain = isinstance(target_type, type) and target_type not in (list, tuple, dict)
         return isinstance(obj, target_type) if plain else _isinstance(obj, target_type)
 
-    get_torch_obj_rule_map().pop(torch.jit.isinstance, None)  # type: ignore[attr-defined]
+    get_torch_obj_rule_map().pop(torch.jit.isinstance, None)
     # Another library may have done the same.
     with suppress(ValueError):
         torch.compiler.substitute_in_graph(torch.jit.isinstance)(is_instance)

@@ -52,25 +52,27 @@ def gradients(
     builder: Builder, gradient: Value, x: Value, statistics: Statistics, weight: Value | None
 ) -> tuple[Value, Value, Value]:
     """The gradients of the input, the weight and the bias."""
-    inverse = statistics.inverse_deviation
-    normalized = builder.multiply(builder.subtract(x, statistics.mean), inverse)
-    product = builder.multiply(gradient, normalized)
+    # Whatever is the same for all voxels of a channel is applied to the sums, and not to each term.
+    inverse, centred = statistics.inverse_deviation, builder.subtract(x, statistics.mean)
+    product, scale = builder.multiply(gradient, centred), _scale(builder, statistics, weight)
     bias_gradient, _ = builder.reduce(Statistic.TOTAL, gradient, over_batch=True)
-    weight_gradient, _ = builder.reduce(Statistic.TOTAL, product, over_batch=True)
-    input_gradient = builder.multiply(gradient, _scale(builder, statistics, weight))
-    if scope := statistics.scope:
+    if statistics.scope is None or statistics.scope.over_batch:
+        weight_gradient = builder.multiply(builder.reduce(Statistic.TOTAL, product, over_batch=True)[0], inverse)
+    else:
+        by_sample = builder.multiply(builder.reduce(Statistic.TOTAL, product, over_batch=False)[0], inverse)
+        weight_gradient, _ = builder.reduce(Statistic.TOTAL, by_sample, over_batch=True)
+    if (scope := statistics.scope) is None:
+        return builder.multiply(gradient, scale), weight_gradient, bias_gradient
 
-        def correction(term: Value) -> Value:
-            _, mean = builder.reduce(Statistic.TOTAL, term, scope.over_batch)
-            if weight is not None:
-                mean = builder.multiply(mean, weight)
-            if scope.group > 1:
-                _, mean = builder.reduce(Statistic.TOTAL, mean, scope.over_batch, scope.group)
-            return builder.multiply(mean, inverse)
+    def correction(term: Value) -> Value:
+        mean = builder.multiply(builder.reduce(Statistic.TOTAL, term, scope.over_batch)[1], scale)
+        if scope.group > 1:
+            _, mean = builder.reduce(Statistic.TOTAL, mean, scope.over_batch, scope.group)
+        return builder.apply(Function.NEGATE, mean)
 
-        through_statistics = builder.multiply_add(normalized, correction(product), correction(gradient))
-        input_gradient = builder.subtract(input_gradient, through_statistics)
-    return input_gradient, weight_gradient, bias_gradient
+    slope = builder.multiply(builder.multiply(correction(product), inverse), inverse)
+    through_statistics = builder.multiply_add(centred, slope, correction(gradient))
+    return builder.multiply_add(gradient, scale, through_statistics), weight_gradient, bias_gradient
 
 
 def _inverse_deviation(builder: Builder, variance: Value, epsilon: float) -> Value:

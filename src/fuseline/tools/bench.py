@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import re
+import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,9 +16,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fuseline.compiler.runner import recording
-from fuseline.ir.program import Fallback
+from fuseline.compiler.runner import Event
+from fuseline.ir.program import Fallback, Launch
 from fuseline.tools.contenders import EAGER, INFERENCE, OURS, TRAINING, Contender, Forward
+from fuseline.tools.explain import timed_step
 from fuseline.tools.running import results_of
 from fuseline.tools.subjects import Instance, Subject, SubjectError
 from fuseline.tools.timing import clock, favour_peers, race
@@ -55,6 +57,8 @@ class Outcome:
     """Contenders that were not timed, and why."""
     fallbacks: dict[str, int]
     """How often one step calls each of PyTorch's operators from our programs."""
+    share_outside: float | None
+    """Of our forward and backward pass, the share of the time that is not spent in our kernels."""
     footprints: dict[str, Footprint]
 
     @property
@@ -148,12 +152,19 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
         except Exception as error:
             absent[name] = (str(error).strip().splitlines() or [type(error).__name__])[0]
     seconds = race({name: entry.step for name, entry in entries.items()}, range(rounds)) if entries else {}
-    with recording() as events:
-        if OURS in entries:
-            entries[OURS].step()
+    events, share = list[Event](), None
+    if ours := entries.get(OURS):
+        with torch.set_grad_enabled(heat.training):
+            steps = [timed_step(ours.model, (instance.x,), {}) for _ in range(3)]
+        events = steps[-1][1]
+        share = statistics.median(
+            1 - sum(e.seconds for e in step if isinstance(e.instruction, Launch)) / total for total, step in steps
+        )
     fallbacks = Counter(e.instruction.operation.name for e in events if isinstance(e.instruction, Fallback))
     mode = "training" if heat.training else "inference"
-    return Outcome(heat.subject.name, mode, heat.subject.device, heat.threads, seconds, absent, dict(fallbacks), {})
+    return Outcome(
+        heat.subject.name, mode, heat.subject.device, heat.threads, seconds, absent, dict(fallbacks), share, {}
+    )
 
 
 def _check(results: list[Tensor], expected: list[Tensor]) -> None:

@@ -38,7 +38,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     options = options_on(device := device_of(model, (inputs, keywords)))
     machine = options.machine
     with keeping_random_state(device), torch.set_grad_enabled(model.training):
-        _, *steps = (_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
+        _, *steps = (timed_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
     # A model may take another path on each call; those that took the last one's are comparable.
     instructions = [event.instruction for event in steps[-1][1]]
     steps = [(total, events) for total, events in steps if [event.instruction for event in events] == instructions]
@@ -66,7 +66,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     )
 
 
-def _step(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[float, list[Event]]:
+def timed_step(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[float, list[Event]]:
+    """Forward, and backward from random gradients if any result needs one."""
     model.zero_grad()
     with recording() as events:
         start = clock()

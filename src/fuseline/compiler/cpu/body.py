@@ -31,6 +31,8 @@ class Box:
     """How far ahead to prefetch. Short rows end before the hardware's prefetchers notice them."""
     streams: int = 1
     """In how many places each row is walked at once."""
+    short_rows: bool = False
+    """Whether a row may be summed in float32, which is several times quicker than float64."""
 
 
 @dataclass(frozen=True)
@@ -114,22 +116,24 @@ class _SegmentWriter:
 
     def _voxels(self, sample: Index, columns: list[_Column]) -> None:
         task, box = self.task, self.box
-        with (
-            task.loop(box.starts[2], box.stops[2]) as depth,
-            task.loop(box.starts[3], box.stops[3]) as height,
-            self._row() as width,
-        ):
-            tail = self._width_mask(width)
-            positions = [(sample, column.channel, depth, height, width) for column in columns]
-            masks = [column.mask if tail is None else tail for column in columns]
-            for position in positions[:: max(1, LINE_FLOATS // task.lanes)]:
-                self._prefetch(position)
-            for column, position, mask in zip(columns, positions, masks, strict=True):
-                self._evaluate(column.values, PER_VOXEL, position, mask)
-                for store in self.segment.stores:
-                    self._store(column.values[store.step], store.access, position, mask)
-                for index, accumulator in column.accumulators.items():
-                    accumulator.add(column.values[self.segment.accumulations[index].step], tail)
+        with task.loop(box.starts[2], box.stops[2]) as depth, task.loop(box.starts[3], box.stops[3]) as height:
+            with self._row() as width:
+                self._voxel(columns, [(sample, column.channel, depth, height, width) for column in columns])
+            for column in columns:
+                for accumulator in column.accumulators.values():
+                    accumulator.end_row()
+
+    def _voxel(self, columns: list[_Column], positions: Sequence[Sequence[Index]]) -> None:
+        tail = self._width_mask(positions[0][WIDTH])
+        for position in positions[:: max(1, LINE_FLOATS // self.task.lanes)]:
+            self._prefetch(position)
+        for column, position in zip(columns, positions, strict=True):
+            mask = column.mask if tail is None else tail
+            self._evaluate(column.values, PER_VOXEL, position, mask)
+            for store in self.segment.stores:
+                self._store(column.values[store.step], store.access, position, mask)
+            for index, accumulator in column.accumulators.items():
+                accumulator.add(column.values[self.segment.accumulations[index].step], tail)
 
     @contextmanager
     def _row(self) -> Iterator[Index]:
@@ -180,7 +184,9 @@ class _SegmentWriter:
                 for level in (PER_SAMPLE, PER_VOXEL):
                     self._evaluate(values, level, position, column.mask if tail is None else tail)
                 first = values[accumulation.step]
-                column.accumulators[index] = Accumulator(self.task, accumulation, first, self.vector_axis == CHANNEL)
+                column.accumulators[index] = Accumulator(
+                    self.task, accumulation, first, self.vector_axis == CHANNEL, self.box.short_rows
+                )
 
     def _finish(self, columns: list[_Column], sample: Index, per_sample: bool) -> None:
         for column in columns:

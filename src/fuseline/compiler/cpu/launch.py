@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -24,6 +25,7 @@ from fuseline.version import VERSION
 # Draws from the task counter for each thread: enough to even out a slow core, few enough that
 # neighbouring boxes, which share their halos, mostly stay on one core.
 DRAWS_PER_THREAD = 16
+_COUNTER_LINE = (0,) * Context.TASKS
 LIBRARY_NAMES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 
 
@@ -71,10 +73,9 @@ class CompiledKernel:
     def __call__(self, pointers: list[int], batch: int, tasks: int, threads: int, scratch: int) -> None:
         """`scratch` is the address of `threads * scratch_floats` floats."""
         workers = min(threads, tasks)
-        context = (ctypes.c_int64 * (Context.ARGUMENTS + len(pointers)))()
         draw = max(1, tasks // (workers * DRAWS_PER_THREAD))
-        context[Context.TASKS :] = [tasks, draw, batch, scratch, self.scratch_floats, *pointers]
-        if _parallel_for()(0, workers, 1, self._executable.address, context):
+        context = array("q", (*_COUNTER_LINE, tasks, draw, batch, scratch, self.scratch_floats, *pointers))
+        if _parallel_for()(0, workers, 1, self._executable.address, context.buffer_info()[0]):
             raise RuntimeError("PyTorch's thread pool failed to run a Fuseline kernel")
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
+from operator import mul
 
 import numpy
 import torch
@@ -21,6 +22,7 @@ Block = NDArray[numpy.uint8]
 SMALLEST_POOLED_BYTES = 128 << 10
 HUGE_PAGE_BYTES = 2 << 20
 LINE_BYTES = 64
+_CPU = torch.device("cpu")
 
 
 class _Loan(weakref.ref[Block]):
@@ -50,14 +52,14 @@ class Pool:
 
     def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised tensor."""
-        size = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))) * dtype.itemsize
+        size = (1 + sum(map(mul, shape, strides)) - sum(strides)) * dtype.itemsize
         lease = self._lend(size) if size >= SMALLEST_POOLED_BYTES else None
         if lease is None:
             # If memory has run out, this raises the very error that batch-size finders look for.
-            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
         # A view of the byte tensor would not do: autograd forbids changing such an output in place.
         storage = torch.from_numpy(lease).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
 
     @property
     def lent_bytes(self) -> int:
@@ -84,8 +86,7 @@ class Pool:
     def _lend(self, size: int) -> Block | None:
         with self._lock:
             self._collect()
-            lent = _total(self._lent.values())
-            block = self._reuse(size)
+            block, lent = self._reuse(size), _total(self._lent.values())
             if block is None:
                 spare = max(self._peak_bytes, lent + size) * 3 // 2 - lent - size
                 while _total(self._idle) > spare:
@@ -103,8 +104,9 @@ class Pool:
 
     def _reuse(self, size: int) -> Block | None:
         # Of equal blocks, the one that came back last is the likeliest to be in cache.
-        fitting = [(block.size, -index) for index, block in enumerate(self._idle) if size <= block.size <= 2 * size]
-        return self._idle.pop(-min(fitting)[1]) if fitting else None
+        sizes = list(map(len, reversed(self._idle)))
+        best = size if size in sizes else min((other for other in sizes if other > size), default=3 * size)
+        return self._idle.pop(-1 - sizes.index(best)) if best <= 2 * size else None
 
     def _collect(self) -> None:
         while self._returned:

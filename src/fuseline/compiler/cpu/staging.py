@@ -16,6 +16,9 @@ from fuseline.ir.kernels import Body, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
 from fuseline.ir.tiling import Axis, Cut, cut
 
+# So many numbers lose about 1e-7 when summed in float32.
+SHORT_ROW = 128
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -105,6 +108,7 @@ class Side:
         self.transformed = max(kernel.schedule.tile) > 1
         channels = kernel.schedule.input_block if inputs else kernel.schedule.output_block
         voxels, slots = self._extents(kernel.schedule.box)
+        self.short_rows = voxels[-1] <= SHORT_ROW
         self.voxel_layout = make_layout(voxels, channels, (1, 1, 1), task.lanes)
         self.slot_layout = make_layout(slots, channels, [axis.points for axis in kernel.cuts], task.lanes)
         self.voxels = self.slots = task.scratch
@@ -140,7 +144,12 @@ class Side:
         starts, stops = self._inside(place)
         strides = self.voxel_layout.strides
         pointer = self.task.offset(self.voxels, -(dot(self._origin(place), strides) + channels.start))
-        box = Box([starts[0], channels.start, *starts[1:]], [stops[0], channels.stop, *stops[1:]], channels.block)
+        box = Box(
+            [starts[0], channels.start, *starts[1:]],
+            [stops[0], channels.stop, *stops[1:]],
+            channels.block,
+            short_rows=self.short_rows,
+        )
         emit_body(self.task, body, box, stage=Stage(pointer, (strides[0], 1, *strides[1:])), parts=parts)
 
     def transform(self, matrices: Sequence[Matrix | None], place: Place, channels: Channels, to_slots: bool) -> None:

@@ -1,4 +1,4 @@
-"""Sums and moments: each box accumulates its part in float64, and a kernel of its own merges the parts."""
+"""Sums and moments: each box accumulates its part, and a kernel of its own merges the parts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,11 +24,15 @@ class Parts:
 class Accumulator:
     """A vector of running sums. Its lanes are channels, or else all belong to one channel."""
 
-    def __init__(self, task: Task, accumulation: Accumulate, first: Register, lanes_are_channels: bool) -> None:
+    def __init__(
+        self, task: Task, accumulation: Accumulate, first: Register, lanes_are_channels: bool, by_rows: bool
+    ) -> None:
+        """With `by_rows`, it sums in float32 between calls of `end_row`."""
         self.task, self.accumulation, self.lanes_are_channels = task, accumulation, lanes_are_channels
         self.wide = task.vector.of("double")
         self.sum = task.variable(self.wide, 0)
         self.squares = task.variable(self.wide, 0)
+        self.row = (task.variable(task.vector, 0), task.variable(task.vector, 0)) if by_rows else None
         # Moments are taken about the box's first value, so a large mean cannot cancel the variance.
         self.pivot = first if lanes_are_channels else task.first_lane(first)
 
@@ -38,10 +42,16 @@ class Accumulator:
             value = value - self.pivot
         if mask is not None:
             value = task.select(mask, value, 0)
-        wide = task.convert("fpext", value, self.wide)
-        self.sum.set(self.sum.get() + wide)
+        total, squares = self.row or (self.sum, self.squares)
+        value = task.convert("fpext", value, total.type)
+        total.set(total.get() + value)
         if centred:
-            self.squares.set(task.multiply_add(wide, wide, self.squares.get()))
+            squares.set(task.multiply_add(value, value, squares.get()))
+
+    def end_row(self) -> None:
+        for narrow, wide in zip(self.row or (), (self.sum, self.squares), strict=False):
+            wide.set(wide.get() + self.task.convert("fpext", narrow.get(), self.wide))
+            narrow.set(0)
 
     def write(self, parts: Parts, sample: Index, channel: Index, count: Index, mask: Register | None) -> None:
         task, accumulation = self.task, self.accumulation

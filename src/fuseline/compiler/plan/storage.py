@@ -32,6 +32,9 @@ from fuseline.perf.work import Work, instruction_count
 HALO = 1.5
 # A kernel evaluates per-channel values once a box. That is not free, or chains of them would grow without end.
 BOXES = 256
+# Added arithmetic mostly runs while a body waits for memory. On a Zen 3, counting all of it made MobileNet's
+# training step up to a tenth slower.
+EXPOSED = 0.2
 
 
 def choose_stored(graph: Graph, machine: Machine) -> frozenset[Value]:
@@ -176,4 +179,4 @@ class _Judge:
             places = voxels if max(shape[DEPTH:]) > 1 else repeats
             if isinstance(node.operation, Pointwise):
                 instructions += instruction_count(node.operation.function) * places * ceil_divide(shape[CHANNEL], lanes)
-        return seconds(Work(pointwise_vectors=instructions), self.machine)
+        return seconds(Work(pointwise_vectors=instructions * EXPOSED), self.machine)
