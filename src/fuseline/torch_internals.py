@@ -273,3 +273,8 @@ def needs_plain_operators() -> bool:
         return True
     in_mode = torch._C._len_torch_dispatch_stack() > 0
     return in_mode or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func` or forward-mode differentiation follows it, which they cannot through a custom operator."""
+    return torch._C._are_functorch_transforms_active() or torch._unpack_dual(tensor, 0)[1] is not None

@@ -148,3 +148,32 @@ def test_ceil_mode_adds_no_window_outside_the_input():
 def test_nearest_interpolation_by_a_scale_that_keeps_the_size():
     result = run(lambda x: functional.interpolate(x, scale_factor=1.3) * 2, torch.tensor([[[[1.0, 2.0]]]]))
     assert result.flatten().tolist() == [2, 4]
+
+
+def test_interpolation_keeps_forward_mode_tangents():
+    def push(x, tangent):
+        return torch.func.jvp(partial(functional.interpolate, scale_factor=2.0, mode="bilinear"), (x,), (tangent,))
+
+    x, tangent = torch.randn(2, 1, 3, 4, 5)
+    torch.testing.assert_close(torch.compile(push, backend="fuseline")(x, tangent), push(x, tangent))
+
+
+@pytest.mark.parametrize(
+    ("layer", "operator"),
+    [
+        (lambda: torch.nn.ConvTranspose1d(3, 4, 3, dilation=3, output_padding=2), "aten.convolution"),
+        (lambda: torch.nn.MaxPool2d((1, 70)), "aten.max_pool2d_with_indices"),
+        (lambda: Function(lambda _, x: x**1j), "aten.pow"),
+    ],
+    ids=["output padding", "wide window", "complex power"],
+)
+def test_rare_forms_are_left_to_pytorch(layer, operator):
+    model, x = layer(), torch.rand(2, 3, 140, requires_grad=True)
+    x = x[:, :, None] if "pool" in operator else x
+    expected = model(x)
+    with recording() as events:
+        result = fuseline.compile(model)(x)
+    assert operator in Ran(events).fallbacks
+    torch.testing.assert_close(result, expected)
+    gradient = torch.randn_like(result)
+    torch.testing.assert_close(torch.autograd.grad(result, x, gradient), torch.autograd.grad(expected, x, gradient))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fuseline import torch_internals
 from fuseline.compiler.frontend import backend
-from fuseline.compiler.frontend.substitutions import SubstitutingNorms
+from fuseline.compiler.frontend.substitutions import Substituting
 from fuseline.compiler.runner import recording
 
 EVERY_SAMPLE, SAMPLES = bool(os.environ.get("FULL_SAMPLES")), 4
@@ -63,7 +63,7 @@ def compiled(function):
     """As `torch.compile` would have it, less the seconds that Dynamo takes."""
 
     def substituted(*tensors):
-        with SubstitutingNorms():
+        with Substituting():
             return function(*tensors)
 
     return torch_internals.trace_on_first_call(substituted, backend._COMPILERS)

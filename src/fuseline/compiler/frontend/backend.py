@@ -24,7 +24,7 @@ from fuseline.compiler.frontend.interrupts import interruptible
 from fuseline.compiler.frontend.limit import limited
 from fuseline.compiler.frontend.lowering import DeclinedError, Lowering
 from fuseline.compiler.frontend.rules import RULES
-from fuseline.compiler.frontend.substitutions import substitute_norms
+from fuseline.compiler.frontend.substitutions import substitute
 from fuseline.compiler.frontend.symbolic import PerSignature, is_symbolic
 from fuseline.compiler.runner import Runner, record
 from fuseline.ir.graph import External, Graph, Value
@@ -37,7 +37,7 @@ _RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     if has_no_kernels_at_all():
         return module.forward
-    substitute_norms(module)
+    substitute(module)
     if is_symbolic(module):
         return PerSignature(module, partial(torch_internals.trace_on_first_call, compilers=_COMPILERS))
     try:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fuseline import torch_internals
+
 _LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
 
@@ -26,7 +28,8 @@ def interpolate(
     sizes, scales = each(size), each(scale_factor)
     known = mode in ("nearest", "nearest-exact", _LINEAR_MODES.get(input.dim())) and not antialias
     plain = all(isinstance(number, int | float) for number in (*(sizes or ()), *(scales or ())))
-    if known and plain and input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+    single = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if known and plain and single and not torch_internals.is_transformed(input):
         result: Tensor = INTERPOLATE(input, sizes, scales, mode, align_corners, bool(recompute_scale_factor))
         return result
     return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)

@@ -9,7 +9,7 @@ from fuseline import torch_internals
 from fuseline.compiler.driver import Options
 from fuseline.compiler.frontend.lowering import Lowering
 from fuseline.compiler.frontend.rules import RULES
-from fuseline.compiler.frontend.substitutions import SubstitutingNorms
+from fuseline.compiler.frontend.substitutions import Substituting
 from fuseline.ir.graph import Graph, Shape
 
 
@@ -25,7 +25,7 @@ def capture_graph(model: nn.Module, input_shape: Shape, options: Options) -> Gra
         raise _Captured(Lowering(module, RULES, options).lower(num_fwd_outputs))
 
     def forward(state: dict[str, Tensor], x: Tensor) -> list[Tensor]:
-        with SubstitutingNorms():
+        with Substituting():
             output = torch.func.functional_call(model, state, (x,))
         return [leaf for leaf in torch_internals.tree_leaves(output) if isinstance(leaf, Tensor)]
 

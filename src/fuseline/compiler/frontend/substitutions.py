@@ -13,17 +13,17 @@ from fuseline.compiler.frontend.interpolation import interpolate
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def substitute_norms(module: fx.GraphModule) -> None:
+def substitute(module: fx.GraphModule) -> None:
     # Checkpointed regions are graphs of their own inside the module.
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            for original, substitute in _SUBSTITUTES.items():
+            for original, replacement in _SUBSTITUTES.items():
                 for node in part.graph.find_nodes(op="call_function", target=original):
-                    node.target = substitute
+                    node.target = replacement
             part.recompile()
 
 
-class SubstitutingNorms(TorchFunctionMode):
+class Substituting(TorchFunctionMode):
     """The same swaps, where a model is traced without Dynamo."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:

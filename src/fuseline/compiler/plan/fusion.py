@@ -33,14 +33,12 @@ class Group:
 
     def writes_whole_vectors(self, lanes: int) -> bool:
         """A mask needs that, and a group of a convolution may end in the middle of one."""
-        operation = self.anchor and self.anchor.operation
-        if not isinstance(operation, Convolve) or self.anchor is None or operation.window.groups == 1:
+        if self.anchor is None or not isinstance(self.anchor.operation, Convolve):
             return True
-        groups, (inputs, outputs) = (
-            operation.window.groups,
-            (v.shape[CHANNEL] for v in (self.anchor.inputs[0], self.anchor.output)),
-        )
-        return inputs == outputs == groups or outputs // groups % lanes == 0
+        groups = self.anchor.operation.window.groups
+        inputs, outputs = self.anchor.inputs[0].shape[CHANNEL], self.anchor.output.shape[CHANNEL]
+        depthwise = inputs == outputs == groups
+        return groups == 1 or depthwise or outputs // groups % lanes == 0
 
 
 def fuse(graph: Graph, stored: Set[Value], machine: Machine) -> list[Group]:

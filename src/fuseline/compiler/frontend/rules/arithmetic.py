@@ -46,7 +46,7 @@ def subtract_from(lowering: Lowering, x: Node, other: Node | float, alpha: float
 @lowers(aten.pow.Tensor_Scalar, aten.reciprocal.default)
 def power(lowering: Lowering, x: Node, exponent: float = -1) -> Fields:
     builder, base = lowering.builder, lowering.field(x)
-    if abs(exponent) not in (0.5, 1, 2, 3):
+    if isinstance(exponent, complex) or abs(exponent) not in (0.5, 1, 2, 3):
         raise DeclinedError(f"only powers of ±1/2, ±1, ±2 and ±3 are fused, and this is {exponent}")
     result = builder.apply(Function.SQRT if abs(exponent) < 1 else Function.COPY, base)
     for _ in range(1, int(abs(exponent))):

@@ -16,9 +16,11 @@ from fuseline.perf.delegation import delegation_saves
 
 
 def _window(
-    weight: Value, stride: list[int], padding: list[int], dilation: list[int], groups: int, rank: int
+    weight: Value, stride: list[int], padding: list[int], dilation: list[int], added: list[int], groups: int, rank: int
 ) -> Window:
     axes = rank - 2
+    if any(extra >= step for extra, step in zip(per_axis(added, axes, 0), per_axis(stride, axes), strict=True)):
+        raise DeclinedError("its output padding is a whole stride, so it is no convolution's transpose")
     return Window(
         weight.shape[DEPTH:], per_axis(stride, axes), per_axis(padding, axes, 0), per_axis(dilation, axes), groups
     )
@@ -39,7 +41,7 @@ def convolution(
 ) -> Fields:
     require_cpu(lowering, "convolutions stay with cuDNN")
     filters, shape = lowering.field(weight), lowering.result_shape
-    window = _window(filters, stride, padding, dilation, groups, len(shape))
+    window = _window(filters, stride, padding, dilation, output_padding, groups, len(shape))
     _require_gain(lowering, window, [(lowering.field(x).shape, as_field(shape), transposed, False)])
     result = lowering.builder.convolve(lowering.field(x), filters, window, transposed, as_field(shape))
     return result if bias is None else lowering.builder.add(result, lowering.field(bias))
@@ -62,7 +64,7 @@ def convolution_backward(
 ) -> Fields:
     require_cpu(lowering, "convolutions stay with cuDNN")
     builder, filters = lowering.builder, lowering.field(weight)
-    window = _window(filters, stride, padding, dilation, groups, example_of(x).dim())
+    window = _window(filters, stride, padding, dilation, output_padding, groups, example_of(x).dim())
     incoming, source = lowering.field(gradient), lowering.field(x)
     sides = (incoming.shape, source.shape) if transposed else (source.shape, incoming.shape)
     parts = [(incoming.shape, source.shape, not transposed, False), (*sides, False, True)]

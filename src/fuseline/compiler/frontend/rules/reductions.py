@@ -30,7 +30,8 @@ def _sum(lowering: Lowering, field: Value, axes: Collection[int], mean: bool = F
     reduced = longer.intersection(axes)
     if longer - reduced <= {BATCH, CHANNEL} and reduced - {CHANNEL}:
         group = shape[CHANNEL] if CHANNEL in reduced else 1
-        result = builder.reduce(Statistic.TOTAL, field, BATCH in reduced, group)[mean]
+        total, average = builder.reduce(Statistic.TOTAL, field, BATCH in reduced, group)
+        result = average if mean else total
         return builder.channel_slice(result, 0, 1) if group > 1 else result
     if BATCH in reduced:
         raise DeclinedError("a sum over the batch is only fused together with all voxels")
@@ -122,10 +123,12 @@ def _targets(lowering: Lowering, x: Node, target: Node, weight: Node | None, ign
         raise DeclinedError("it needs a batch axis, and class numbers that float32 can hold")
 
     def convert(labels: torch.Tensor) -> list[torch.Tensor]:
+        # In uint8, the default of -100 for `ignored` would stand for class 156.
+        labels = labels.long()
         counted = labels != ignored
         if (wrong := labels[counted & ((labels < 0) | (labels >= shape[CHANNEL]))]).numel():
             raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
-        numbers = torch.where(counted, labels.long(), -1).float().reshape(shape[BATCH], 1, *shape[DEPTH:])
+        numbers = torch.where(counted, labels, -1).float().reshape(shape[BATCH], 1, *shape[DEPTH:])
         return [numbers, torch.arange(shape[CHANNEL], dtype=torch.float32, device=labels.device)]
 
     if (key := (target, ignored, shape)) not in lowering.labels:

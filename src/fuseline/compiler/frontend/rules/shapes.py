@@ -80,9 +80,11 @@ def slice_backward(
 ) -> Fields:
     length = sizes[axis]
     taken = range(length)[start:end:step]
-    sources = [taken.index(index) if index in taken else -1 for index in range(length)]
-    places = range(-taken.start, length - taken.start) if step == 1 else sources
-    return _select(lowering, lowering.field(gradient), field_axis(axis, len(sizes)), places)
+    # Sources outside the gradient give zeros. Only an unbroken range of them can be fused along the channels.
+    sources: Sequence[int] = range(-taken.start, length - taken.start)
+    if step != 1:
+        sources = [taken.index(index) if index in taken else -1 for index in range(length)]
+    return _select(lowering, lowering.field(gradient), field_axis(axis, len(sizes)), sources)
 
 
 @lowers(aten.constant_pad_nd.default)

@@ -22,6 +22,8 @@ from fuseline.ir.layout import as_field, channels_last, dense_strides
 
 Maps = Callable[..., Sequence[AxisMap | None]]
 """Takes the lengths of the input's and of the output's voxel axes, then the operator's further arguments."""
+WIDEST_MAX_POOL = 64
+"""The taps along a row are unrolled, and LLVM's time grows faster than their number."""
 
 
 def _voxel_axes(lowering: Lowering, shape: Sequence[int], axes: int | None) -> Shape:
@@ -64,6 +66,7 @@ def _average(
 ) -> list[AxisMap | None]:
     axes = len(inputs)
     taps, steps, pads = (per_axis(numbers, axes)[-axes:] for numbers in (kernel, stride or kernel, padding))
+    # The maps multiply, so a given divisor goes to one axis, and the others only add.
     divisors = [divisor] + [divisor and 1] * (axes - 1)
     return list(map(maps.average, inputs, outputs, taps, steps, pads, divisors, [counts_padding] * axes))
 
@@ -130,6 +133,8 @@ def _max_pool(
     window = Window(*geometry, groups=field.shape[CHANNEL])
     if any(gap > size for gap, size in zip(window.dilation, field.shape[DEPTH:], strict=True)):
         raise DeclinedError("its dilation may step over the whole input")
+    if window.kernel[-1] > WIDEST_MAX_POOL:
+        raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
     largest, winners = lowering.builder.max_pool(field, window, as_field(result.shape))
     lowering.winners[lowering.node] = winners, window
     return [largest, partial(_indices, lowering, winners, window, field.shape[DEPTH:])]
