@@ -1,0 +1,40 @@
+"""Records: the state of a model, an optimizer or a scheduler, apart from device and storage precision."""
+
+from fuseline.record.errors import RecordError, RecordWarning
+from fuseline.record.precision import (
+    BFloat16PrecisionSettings,
+    DoublePrecisionSettings,
+    FullPrecisionSettings,
+    HalfPrecisionSettings,
+    PrecisionSettings,
+)
+from fuseline.record.reading import Contents, read
+from fuseline.record.records import (
+    AdamState,
+    AdamStateItem,
+    AdaptiveMomentumState,
+    AdaptiveMomentumStateItem,
+    BatchNormRecord,
+    BatchNormRecordItem,
+)
+from fuseline.record.saving import load, save
+
+__all__ = [
+    "AdamState",
+    "AdamStateItem",
+    "AdaptiveMomentumState",
+    "AdaptiveMomentumStateItem",
+    "BFloat16PrecisionSettings",
+    "BatchNormRecord",
+    "BatchNormRecordItem",
+    "Contents",
+    "DoublePrecisionSettings",
+    "FullPrecisionSettings",
+    "HalfPrecisionSettings",
+    "PrecisionSettings",
+    "RecordError",
+    "RecordWarning",
+    "load",
+    "read",
+    "save",
+]

@@ -1,0 +1,180 @@
+"""The safetensors container, with checksums.
+
+The library checks headers. It can neither write a tensor at a time nor let go of what it has read, so those are ours.
+"""
+
+import json
+import mmap
+import sys
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy
+import safetensors
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fuseline.record.errors import RecordError, brief, dtype_name, listed
+from fuseline.record.limits import Budget, checked_shape
+
+DTYPES = {
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+NAMESPACE = "fuseline."
+DAMAGED = "the file is damaged; use another copy or an earlier checkpoint"
+
+_METADATA, _HEADER_CHECKSUM, _TENSOR_CHECKSUMS = "__metadata__", "fuseline.header", "fuseline.checksums"
+_CHECKSUM_AT = 8 + len(f'{{"{_METADATA}":{{"{_HEADER_CHECKSUM}":"')
+_BLANK = "0" * 8
+_ROW_WORDS, _BLOCK_BYTES = 512, 1 << 19
+_CHUNK_BYTES = 8 * _BLOCK_BYTES
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What the header says about a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def bytes_of(tensor: Tensor) -> NDArray[numpy.uint8]:
+    """Row-major, and with no copy if the tensor is."""
+    if sys.byteorder != "little":
+        raise RecordError("records are little-endian, and this machine is not")
+    # A contiguous tensor of one element may still have any stride, which `view` refuses.
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
+def tensor_from(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], offset: int = 0) -> Tensor:
+    """Shares the buffer's memory if it is aligned."""
+    count = torch.Size(shape).numel()
+    if not count:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    raw = torch.frombuffer(buffer, dtype=torch.uint8, count=count * dtype.itemsize, offset=offset)
+    return (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype).view(shape)
+
+
+def checksum(content: NDArray[numpy.uint8], running: int = 0) -> int:
+    """The CRC-32 of each block's row and column sums, and of the bytes left over.
+
+    zlib's CRC of all bytes runs at 1 GB/s, slower than the rest of a load. No change to fewer than four words of a
+    block leaves its sums as they were.
+    """
+    whole = len(content) - len(content) % (8 * _ROW_WORDS)
+    for start in range(0, whole, _BLOCK_BYTES):
+        words = content[start : min(start + _BLOCK_BYTES, whole)].view("<u8").reshape(-1, _ROW_WORDS)
+        running = zlib.crc32(words.sum(0).data, zlib.crc32(words.sum(1).data, running))
+    return zlib.crc32(content[whole:].data, running)
+
+
+def write_container(
+    file: BinaryIO,
+    outlines: Mapping[str, Outline],
+    tensors: Iterable[tuple[str, Tensor]],
+    metadata: Mapping[str, str],
+    checksums: bool,
+) -> None:
+    """Holds one of `tensors` at a time. They may come in any order."""
+    entries: dict[str, Any] = {}
+    end = 0
+    # Widest first, which aligns every tensor with no gaps, as the format allows none.
+    for name, outline in sorted(outlines.items(), key=lambda entry: -entry[1].dtype.itemsize):
+        if outline.dtype not in DTYPE_NAMES:
+            raise RecordError(f"{name} is {dtype_name(outline.dtype)}, which safetensors lacks; cast or view it first")
+        start, end = end, end + torch.Size(outline.shape).numel() * outline.dtype.itemsize
+        entries[name] = {"dtype": DTYPE_NAMES[outline.dtype], "shape": outline.shape, "data_offsets": [start, end]}
+    sums = dict.fromkeys(entries, _BLANK)
+
+    def header() -> bytearray:
+        ours = {_HEADER_CHECKSUM: _BLANK, _TENSOR_CHECKSUMS: "".join(sums.values())} if checksums else {}
+        text = json.dumps({_METADATA: {**ours, **metadata}, **entries}, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        result = bytearray(len(text).to_bytes(8, "little") + text)
+        if checksums:
+            result[_CHECKSUM_AT : _CHECKSUM_AT + 8] = b"%08x" % zlib.crc32(result)
+        return result
+
+    data_start = len(header())
+    for name, tensor in tensors:
+        if Outline(tensor.dtype, tuple(tensor.shape)) != outlines[name]:
+            raise RecordError(f"{name} changed while it was being saved; save between steps")
+        content, running = bytes_of(tensor), 0
+        file.seek(data_start + entries[name]["data_offsets"][0])
+        for start in range(0, len(content), _BLOCK_BYTES):
+            block = content[start : start + _BLOCK_BYTES]
+            running = checksum(block, running) if checksums else 0
+            file.write(block.data)
+        sums[name] = f"{running:08x}"
+        del tensor, content
+    file.seek(0)
+    file.write(header())
+
+
+class Container:
+    """A file whose checksums, if it has any, have been checked. Its tensors take memory only once they are read."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        data_start = 8 + int.from_bytes(self._map[:8], "little")
+        try:
+            with safetensors.safe_open(path, "numpy"):
+                header = json.loads(self._map[8:data_start])
+        except (safetensors.SafetensorError, ValueError, RecursionError) as error:
+            raise RecordError(f"its header does not describe its contents ({str(error)[:200]}); {DAMAGED}") from error
+        self.metadata: dict[str, str] = header.pop(_METADATA, None) or {}
+        self.has_checksums = any(key.startswith(NAMESPACE) for key in self.metadata)
+        if self.has_checksums:
+            self._verify_header(bytearray(self._map[:data_start]))
+        Budget().spend(len(header))
+        self.tensors: dict[str, Tensor] = {}
+        self._spans: dict[int, tuple[int, int]] = {}
+        spans = {name: [data_start + offset for offset in entry["data_offsets"]] for name, entry in header.items()}
+        for name, entry in header.items():
+            if entry["dtype"] not in DTYPES:
+                raise RecordError(f"{name} has the dtype {brief(entry['dtype'])}; supported are {listed(DTYPES)}")
+            start, end = spans[name]
+            self.tensors[name] = tensor_from(self._map, DTYPES[entry["dtype"]], checked_shape(entry["shape"]), start)
+            self._spans[self.tensors[name].data_ptr()] = start, end
+        if self.has_checksums:
+            self._verify_tensors(spans)
+
+    def release(self, tensor: Tensor) -> None:
+        """Gives back the memory of one of the file's tensors, which is read again if it is used again."""
+        self._release(*self._spans.get(tensor.data_ptr(), (0, 0)))
+
+    def _release(self, start: int, end: int) -> None:
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end and sys.platform != "win32":
+            self._map.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+    def _verify_header(self, header: bytearray) -> None:
+        stated = bytes(header[_CHECKSUM_AT : _CHECKSUM_AT + 8])
+        header[_CHECKSUM_AT : _CHECKSUM_AT + 8] = _BLANK.encode()
+        if stated != b"%08x" % zlib.crc32(header):
+            raise RecordError(f"the checksum of its header is wrong; {DAMAGED}")
+
+    def _verify_tensors(self, spans: Mapping[str, list[int]]) -> None:
+        content, stated = numpy.frombuffer(self._map, numpy.uint8), self.metadata.get(_TENSOR_CHECKSUMS, "")
+        for number, (name, (start, end)) in enumerate(spans.items()):
+            running = 0
+            for offset in range(start, end, _CHUNK_BYTES):
+                stop = min(offset + _CHUNK_BYTES, end)
+                running = checksum(content[offset:stop], running)
+                self._release(max(offset - _CHUNK_BYTES, 0), stop)
+            if f"{running:08x}" != stated[8 * number : 8 * number + 8]:
+                raise RecordError(f"the checksum of {name} is wrong; {DAMAGED}")
+        self._release(0, len(content))

@@ -1,0 +1,60 @@
+"""What goes wrong with records, and how it is worded."""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_MOST_LISTED = 20
+_PACKAGE = str(Path(__file__).parent)
+
+
+class RecordError(ValueError):
+    """A file is damaged or does not fit what it is loaded into, or a state cannot be stored as asked."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("\n".join(map(printable, message.split("\n"))))
+
+
+class RecordWarning(UserWarning):
+    """Something was left out or does not carry over, and the rest was saved or loaded."""
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, with which a name from a file could command the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def warn(message: str) -> None:
+    """Warns at the line from which this package was called."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn("\n".join(map(printable, message.split("\n"))), RecordWarning, stacklevel=level)
+
+
+def listed(names: Iterable[str]) -> str:
+    entries = list(names)
+    rest = len(entries) - _MOST_LISTED
+    return ", ".join(map(printable, entries[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def brief(value: object) -> str:
+    """A value from a file, which may be of any length."""
+    text = repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Starts the message of any `RecordError` with what it is about, such as the file."""
+    try:
+        yield
+    except RecordError as error:
+        error.args = (f"{printable(str(subject))}: {error}",)
+        raise

@@ -1,0 +1,198 @@
+"""Records and plain Python values as JSON, with their tensors set aside by name.
+
+What JSON lacks is an object with one key that starts with `$`, as in `{"$tuple": [0.9, 0.999]}`.
+"""
+
+import base64
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from fuseline.record.checkpoint import join
+from fuseline.record.container import DTYPE_NAMES, DTYPES, Outline
+from fuseline.record.errors import RecordError, about, brief
+from fuseline.record.limits import Budget, is_count
+from fuseline.record.precision import Precision, Role, stored_dtype
+from fuseline.record.records import (
+    ADAM_KEYS,
+    BATCH_NORM_KEYS,
+    AdamState,
+    AdamStateItem,
+    AdaptiveMomentumStateItem,
+    BatchNormRecord,
+    BatchNormRecordItem,
+    Record,
+    TensorItem,
+    TensorRecord,
+    leaves,
+)
+
+# Tensors keep PyTorch's names in the file, so that it is of use to any reader of safetensors.
+_TENSOR_NAMES = {"tensor": "", **BATCH_NORM_KEYS, **ADAM_KEYS}
+_RECORD_TAGS: dict[type, str] = {BatchNormRecord: "$batch_norm", AdamState: "$adam"}
+_COLLECTIONS: dict[str, type] = {"$size": torch.Size, "$tuple": tuple, "$set": set, "$frozenset": frozenset}
+
+
+class Encoder:
+    """Describes values first and yields their tensors afterwards, since a file's header comes before its data."""
+
+    def __init__(self, precision: Precision) -> None:
+        self.outlines: dict[str, Outline] = {}
+        self._precision = precision
+        self._budget = Budget()
+        self._records: list[tuple[Record[Any], dict[str, str]]] = []
+        self._names: dict[object, str] = {}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Makes one record's item at a time."""
+        for record, names in self._records:
+            item = record.into_item(self._precision, share=True)
+            yield from ((names[field], value) for _, field, value in leaves(item) if field in names)
+            del item
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+        with about(path):
+            self._budget.spend(depth=depth)
+
+        def inner(member: Any, key: object) -> Any:
+            return self.encode(member, join(path, key), depth + 1)
+
+        match value:
+            case numpy.ndarray() | numpy.generic() if value.dtype.kind in "biufc":
+                array = torch.from_numpy(numpy.array(value, value.dtype.newbyteorder("="), order="C"))
+                return {"$array" if isinstance(value, numpy.ndarray) else "$scalar": inner(array, "")}
+            case None | bool() | int() | str():
+                return value
+            case float():
+                return value if math.isfinite(value) else {"$float": str(value)}
+            case Tensor():
+                return self._record(TensorRecord(value, Role.EXACT), path, depth)
+            case TensorRecord() | BatchNormRecord() | AdamState():
+                return self._record(value, path, depth)
+            case list():
+                return [inner(member, index) for index, member in enumerate(value)]
+            case tuple() | set() | frozenset():
+                tag = next(tag for tag, kind in _COLLECTIONS.items() if isinstance(value, kind))
+                return {tag: [inner(member, index) for index, member in enumerate(value)]}
+            case Mapping():
+                if not isinstance(value, Counter) and all(isinstance(k, str) and k[:1] != "$" for k in value):
+                    return {key: inner(member, key) for key, member in value.items()}
+                pairs = [[inner(key, "key"), inner(member, key)] for key, member in value.items()]
+                return {"$counter" if isinstance(value, Counter) else "$dict": pairs}
+            case bytes():
+                return {"$bytes": base64.b64encode(value).decode()}
+            case PurePath():
+                return {"$path": value.as_posix()}
+            case torch.dtype() if value in DTYPE_NAMES:
+                return {"$dtype": DTYPE_NAMES[value]}
+        raise RecordError(
+            f"{path} is a {type(value).__name__}, which only pickle could store; "
+            "turn it into numbers, strings, lists, dictionaries and tensors"
+        )
+
+    def _record(self, record: Record[Any], path: str, depth: int) -> Any:
+        fields: dict[str, Any] = {}
+        to_write: dict[str, str] = {}
+        for holder, field, value in leaves(record):
+            if isinstance(value, Tensor):
+                name = join(path, _TENSOR_NAMES[field])
+                dtype = stored_dtype(name, value, holder.role(field), self._precision)
+                if (identity := (_identity(value), dtype)) not in self._names:
+                    # Keys with dots in them can spell the same path.
+                    while name in self.outlines:
+                        name += "'"
+                    self._names[identity] = to_write[field] = name
+                    self.outlines[name] = Outline(dtype, tuple(value.shape))
+                fields[field] = self._names[identity]
+            elif not isinstance(value, Role):
+                fields[field] = self.encode(value, join(path, field), depth)
+        if to_write:
+            self._records.append((record, to_write))
+        if isinstance(record, TensorRecord):
+            return {f"${record.kind.value}": fields["tensor"]}
+        return {_RECORD_TAGS[type(record)]: fields}
+
+
+def _identity(tensor: Tensor) -> object:
+    """Equal for tied tensors, which are stored once."""
+    place = tensor.data_ptr() or object()
+    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+class Decoder:
+    """Raises `LookupError`, `TypeError` or `ValueError` for what no encoder wrote."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._budget = Budget()
+
+    def decode(self, value: Any, depth: int = 0) -> Any:
+        self._budget.spend(depth=depth)
+
+        def inner(member: Any) -> Any:
+            return self.decode(member, depth + 1)
+
+        if isinstance(value, list):
+            return list(map(inner, value))
+        if not isinstance(value, dict):
+            return value
+        if not (tag := next(iter(value), "")).startswith("$"):
+            return {key: inner(member) for key, member in value.items()}
+        return self._tagged(tag, value[tag], inner)
+
+    def _tagged(self, tag: str, content: Any, inner: Callable[[Any], Any]) -> Any:
+        match tag:
+            case "$exact":
+                return self._tensors[content]
+            case "$weights" | "$moments" | "$statistics":
+                return TensorRecord.from_item(TensorItem(self._tensors[content], Role(tag[1:])), share=True)
+            case "$batch_norm":
+                norm = BatchNormRecordItem(**self._fields(content, BATCH_NORM_KEYS, inner))
+                if not isinstance(norm.epsilon, float) or not isinstance(norm.momentum, float | None):
+                    raise TypeError("a batch norm's epsilon and momentum must be numbers")
+                return BatchNormRecord.from_item(norm, share=True)
+            case "$adam":
+                momentum = AdaptiveMomentumStateItem(**self._fields(content, ADAM_KEYS, inner))
+                if not is_count(momentum.time) or None in (content["moment_1"], content["moment_2"]):
+                    raise TypeError("Adam's state must have a count and two moments")
+                return AdamState.from_item(AdamStateItem(momentum), share=True)
+            case "$array" | "$scalar":
+                array = inner(content).numpy()
+                return array if tag == "$array" else array[()]
+            case "$dict" | "$counter":
+                pairs = {inner(key): inner(member) for key, member in content}
+                return pairs if tag == "$dict" else Counter(pairs)
+            case "$float":
+                return float(content)
+            case "$bytes":
+                return base64.b64decode(content)
+            case "$path":
+                return Path(content)
+            case "$dtype":
+                return DTYPES[content]
+            case _ if tag in _COLLECTIONS:
+                return _COLLECTIONS[tag](list(map(inner, content)))
+        raise ValueError(f"unknown tag {brief(tag)}")
+
+    def _fields(self, content: Any, tensors: Mapping[str, str], inner: Callable[[Any], Any]) -> dict[str, Any]:
+        return {
+            field: self._tensors[value] if field in tensors and value is not None else inner(value)
+            for field, value in dict(content).items()
+        }
+
+
+def detached(value: Any) -> Any:
+    """A decoded value that no longer depends on its file."""
+    if isinstance(value, Tensor | Record):
+        return value.clone()
+    if isinstance(value, numpy.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return type(value)({key: detached(member) for key, member in value.items()})
+    return type(value)(map(detached, value)) if type(value) in (list, tuple) else value
