@@ -21,7 +21,6 @@ BENCH = [sys.executable, "-m", "fuseline", "bench", "--device=cuda", "--mode=tra
 
 
 def main():
-    os.environ["FUSELINE_CUDA"] = "1"
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA device.")
     if reason := why_no_kernels(torch.device("cuda", 0)):
@@ -31,7 +30,9 @@ def main():
 
     # Compiling takes most of the time, so the races fill their caches during the checks, when nothing is timed.
     rehearsals = [subprocess.Popen([*BENCH, "--rounds=1", name], stdout=subprocess.DEVNULL) for name in WORKLOADS]
-    checks = [sys.executable, "-m", "pytest", "-q", "-k", "triton", "--numprocesses=auto", "--maxprocesses=8"]
+    checks = [sys.executable, "-m", "pytest", "-q", "-k", "triton", "--numprocesses=auto", "--maxprocesses=14"]
+    # The other folders need packages that the kernels do not.
+    checks += ["tests/compiler", "tests/nn", "tests/tools"]
     checked = subprocess.run(checks, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"})
     for rehearsal in rehearsals:
         rehearsal.wait()

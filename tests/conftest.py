@@ -57,7 +57,6 @@ def triton(monkeypatch):
     """Sends what the test computes to the Triton kernels: on the GPU if there is one, and else to the interpreter."""
     if not HAS_TRITON:
         pytest.skip("Triton has no release for this system")
-    monkeypatch.setenv("FUSELINE_CUDA", "1")
     if HAS_GPU:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         torch.set_default_device("cuda")

@@ -33,6 +33,8 @@ class Settings:
     """Leave everything to PyTorch."""
     target: str | None
     """Plan for this CPU family in place of the host's, or run a GPU's kernels on CPU tensors."""
+    timeout: int
+    """Seconds for which a rank waits for the others."""
 
     @property
     def cache_directory(self) -> Path:
@@ -66,21 +68,22 @@ def _profile_path(chosen: str | None) -> Path:
 def read_settings() -> Settings:
     return Settings(
         cache=os.environ.get("FUSELINE_CACHE") or None,
-        cuda=_flag("FUSELINE_CUDA"),
+        cuda=_flag("FUSELINE_CUDA", default=True),
         debug=_number("FUSELINE_DEBUG") or 0,
         direct=_flag("FUSELINE_DIRECT"),
         force=_flag("FUSELINE_FORCE"),
         limit=_number("FUSELINE_LIMIT"),
         off=_flag("FUSELINE_OFF"),
         target=os.environ.get("FUSELINE_TARGET") or None,
+        timeout=_number("FUSELINE_TIMEOUT") or 600,
     )
 
 
-def _flag(name: str) -> bool:
+def _flag(name: str, default: bool = False) -> bool:
     value = os.environ.get(name, "")
     if value not in ("", "0", "1"):
         raise ValueError(f"{name} is {value!r}; set it to 1 or 0")
-    return value == "1"
+    return value == "1" if value else default
 
 
 def _number(name: str) -> int | None:

@@ -81,7 +81,8 @@ def test_any_layer_matches_float64(back_end, guarded_buffers, channels, extent, 
     x, addend = channels_last(x) if x_last else x, channels_last(addend) if addend_last else addend
     with on_target(target):
         result, _ = check(layer, x, addend if adds else None)
-    assert same_layout(result, plain_twin(layer)(x.double()))
+    # On a GPU, PyTorch's layout depends on whether cuDNN takes the layer. Ours is the CPU's everywhere.
+    assert same_layout(result, plain_twin(layer).cpu()(x.double().cpu()))
 
 
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])

@@ -68,13 +68,13 @@ def why_no_kernels(device: torch.device) -> str | None:
         return _why_no_llvm()
     if device.type != "cuda" or torch.version.hip:
         return f"the kernels run on CPUs and NVIDIA GPUs, and a tensor is on {device}"
-    return _why_no_triton(device) if read_settings().cuda else "FUSELINE_CUDA is not 1"
+    return _why_no_triton(device) if read_settings().cuda else "FUSELINE_CUDA is 0"
 
 
 def has_no_kernels_at_all() -> bool:
     """If so, tracing a model would only cost time."""
     settings = read_settings()
-    return settings.off or (not settings.cuda and _why_no_llvm() is not None)
+    return settings.off or (not (settings.cuda and torch.cuda.is_initialized()) and _why_no_llvm() is not None)
 
 
 @cache
