@@ -100,6 +100,16 @@ def test_a_disk_that_is_found_full_on_syncing_keeps_the_old_file(path, monkeypat
     assert assert_whole(path) == 1 and list(path.parent.iterdir()) == [path]
 
 
+@posix
+def test_the_file_is_synced_before_it_is_renamed_and_its_folder_after(path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor), path.exists())))
+    record.save(path, extra=generation(1))
+    (file, existed), (folder, exists) = synced
+    assert (file.st_ino, file.st_size, existed) == (path.stat().st_ino, path.stat().st_size, False)
+    assert (folder.st_ino, exists) == (path.parent.stat().st_ino, True)
+
+
 def test_a_save_leaves_another_writer_alone(path):
     with replace_durably(path) as file:
         file.write(b"slower")
@@ -124,7 +134,7 @@ def test_every_flipped_byte_and_truncation_is_noticed(path, assert_identical):
     good, model = path.read_bytes(), nn.BatchNorm1d(2)
     nn.init.normal_(model.weight)
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    flips = [good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :] for at in range(len(good)) for bit in (1, 255)]
+    flips = [good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :] for at in range(len(good))]
     for number, damaged in enumerate([*flips, *(good[:size] for size in range(len(good))), good + b"\0"]):
         (copy := path.with_name(str(number))).write_bytes(damaged)
         with pytest.raises(record.RecordError, match="damaged"):

@@ -70,6 +70,15 @@ def test_a_load_that_would_overflow_is_refused(path):
     assert narrow.weight.item() == 1
 
 
+def test_a_count_that_would_wrap_is_refused(path):
+    counter = nn.Module()
+    counter.register_buffer("count", torch.tensor(2**31))
+    record.save(path, counter)
+    counter.count = torch.tensor(0, dtype=torch.int32)
+    with pytest.raises(record.RecordError, match="count spans 2147483648 to 2147483648, beyond int32"):
+        record.load(path, counter)
+
+
 def test_a_tensor_wholly_below_the_range_keeps_its_dtype(path):
     record.save(path, layer := layer_of(1e-6, -1e-9), precision=record.HalfPrecisionSettings)
     assert torch.equal(record.read(path).tensors["model.weight"], layer.weight)

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import fuseline
 from fuseline import record
+from fuseline.record import container
 
 OPTIMIZERS = [
     partial(optim.Adam, betas=(0.8, 0.9), amsgrad=True),
@@ -155,6 +156,12 @@ def test_what_cannot_be_stored_is_named(path):
     with pytest.raises(TypeError, match="the model is a OrderedDict"):
         record.save(path, nn.Linear(1, 1).state_dict())
     assert list(path.parent.iterdir()) == []
+
+
+def test_a_header_that_could_not_be_read_back_is_not_written(path, monkeypatch):
+    monkeypatch.setattr(container, "_MOST_HEADER_BYTES", 1000)
+    with pytest.raises(record.RecordError, match="put large data in tensors"):
+        record.save(path, extra=bytes(1000))
 
 
 def test_version_1_is_still_read(new_run):

@@ -2,6 +2,7 @@
 
 import typer
 
+from fuseline.cli import record
 from fuseline.cli.bench import bench
 from fuseline.cli.calibrate import calibrate
 from fuseline.cli.demo import demo
@@ -17,6 +18,7 @@ application.command()(demo)
 application.command()(bench)
 application.command()(explain)
 application.command()(calibrate)
+application.add_typer(record.application, name="record")
 
 
 def main() -> None:

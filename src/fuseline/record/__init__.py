@@ -1,5 +1,7 @@
 """Records: the state of a model, an optimizer or a scheduler, apart from device and storage precision."""
 
+from fuseline.record import burn
+from fuseline.record.conversion import convert
 from fuseline.record.errors import RecordError, RecordWarning
 from fuseline.record.precision import (
     BFloat16PrecisionSettings,
@@ -34,6 +36,8 @@ __all__ = [
     "PrecisionSettings",
     "RecordError",
     "RecordWarning",
+    "burn",
+    "convert",
     "load",
     "read",
     "save",

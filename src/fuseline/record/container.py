@@ -38,6 +38,7 @@ DAMAGED = "the file is damaged; use another copy or an earlier checkpoint"
 _METADATA, _HEADER_CHECKSUM, _TENSOR_CHECKSUMS = "__metadata__", "fuseline.header", "fuseline.checksums"
 _CHECKSUM_AT = 8 + len(f'{{"{_METADATA}":{{"{_HEADER_CHECKSUM}":"')
 _BLANK = "0" * 8
+_MOST_HEADER_BYTES = 100_000_000
 _ROW_WORDS, _BLOCK_BYTES = 512, 1 << 19
 _CHUNK_BYTES = 8 * _BLOCK_BYTES
 
@@ -107,7 +108,10 @@ def write_container(
             result[_CHECKSUM_AT : _CHECKSUM_AT + 8] = b"%08x" % zlib.crc32(result)
         return result
 
-    data_start = len(header())
+    if (data_start := len(header())) > _MOST_HEADER_BYTES:
+        raise RecordError(
+            f"its header would take {data_start:,} bytes, too many to read back; put large data in tensors"
+        )
     for name, tensor in tensors:
         if Outline(tensor.dtype, tuple(tensor.shape)) != outlines[name]:
             raise RecordError(f"{name} changed while it was being saved; save between steps")

@@ -20,6 +20,9 @@ class Format(StrEnum):
     BURNPACK = "burnpack"
 
 
+PYTORCH_LAYOUTS = (Format.FUSELINE, Format.SAFETENSORS, Format.PYTORCH)
+"""The formats whose tensors have PyTorch's names and layouts."""
+
 BURNPACK_MAGIC = b"NRUB"
 _BEGINNINGS = {
     Format.PYTORCH: (b"PK\x03\x04", b"\x80\x02\x8a\x0a"),

@@ -8,8 +8,8 @@ from fuseline.record.errors import RecordError, brief
 MOST_DEPTH = 64
 MOST_VALUES = 1_000_000
 """Lists, maps and what they hold, apart from tensors' elements."""
-MOST_AXES = 32
-UNPACKED_FLOOR_BYTES = 16 << 20
+MOST_AXES = 64
+UNPACKED_FLOOR_BYTES = 4 << 20
 UNPACKED_RATIO = 100
 
 

@@ -71,6 +71,7 @@ def _check_types(checkpoint: Checkpoint) -> None:
     if model := checkpoint.model:
         _check_map(model.entries, object)
         _check_map(model.versions, dict)
+        _check_map({path: entry.get("version", 1) for path, entry in model.versions.items()}, int)
     if optimizer := checkpoint.optimizer:
         _check_map({"kind": optimizer.kind}, str)
         _check_map(optimizer.states, AdamState | dict)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fuseline.record.errors import RecordError, dtype_name
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class PrecisionSettings:
@@ -90,6 +91,10 @@ def stored_dtype(name: str, tensor: Tensor, role: Role, precision: Precision) ->
 
 def check_range(name: str, tensor: Tensor, dtype: torch.dtype, way_out: str) -> float | None:
     """Refuses a cast that would overflow. Returns the largest finite magnitude, if the cast narrows the range."""
+    if dtype in _INTEGERS and tensor.dtype in (*_INTEGERS, *FLOATS) and dtype is not tensor.dtype and tensor.numel():
+        low, high = (bound.item() for bound in tensor.detach().aminmax())
+        if not torch.iinfo(dtype).min <= low <= high <= torch.iinfo(dtype).max:
+            raise RecordError(f"{name} spans {low} to {high}, beyond {dtype_name(dtype)}; {way_out}")
     if tensor.dtype not in FLOATS or dtype not in FLOATS or not tensor.numel():
         return None
     if torch.finfo(dtype).max >= torch.finfo(tensor.dtype).max:

@@ -6,10 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from fuseline.record.burn.documents import Document
+from fuseline.record.burn.schema import SchemaLike, parse_schema
+from fuseline.record.burn.storage import read_document
+from fuseline.record.burn.trees import flatten, params
 from fuseline.record.checkpoint import join
 from fuseline.record.container import NAMESPACE, Container
 from fuseline.record.errors import about
-from fuseline.record.formats import Format, PathLike, format_of_file
+from fuseline.record.formats import PYTORCH_LAYOUTS, Format, PathLike, format_of_file
 from fuseline.record.native import FORMAT_VERSION, WRITER_KEY, read_checkpoint
 from fuseline.record.structure import detached
 from fuseline.record.weights import read_pytorch
@@ -38,27 +42,44 @@ class Contents:
     ids: dict[str, str] = field(default_factory=dict, repr=False)
 
 
-def read(path: PathLike) -> Contents:
+def read(path: PathLike, *, schema: SchemaLike | None = None, version: str | None = None) -> Contents:
     """Reads any supported file, whatever its name, and checks its checksums if it has any.
+
+    Args:
+        path: the file.
+        schema: for Burn's bincode, the Rust struct. Without it, a module's tensors are numbered in their order.
+        version: for Burn's files, the release whose layout they have, if they claim another.
 
     Raises:
         RecordError: if the file is damaged, of no supported format, or beyond the limits.
     """
-    contents = view(Path(path))
+    contents = view(Path(path), schema, version)
     if contents.format in (Format.FUSELINE, Format.SAFETENSORS):
         return replace(contents, tensors=detached(contents.tensors))
     return contents
 
 
-def view(path: Path) -> Contents:
+def view(path: Path, schema: SchemaLike | None = None, version: str | None = None) -> Contents:
     """Like `read`, but the tensors may be mapped from the file."""
+    node = None if schema is None else parse_schema(schema)
     with about(path):
         format = format_of_file(path)
+        if format not in PYTORCH_LAYOUTS:
+            return _view_document(read_document(path, node, version))
         if format is Format.PYTORCH:
             entries, _ = read_pytorch(path)
             tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
             return Contents(format.value, None, tensors, {k: v for k, v in entries.items() if k not in tensors})
         return _view_container(Container(path))
+
+
+def _view_document(document: Document) -> Contents:
+    found = params(document.item)
+    tensors = {name: param.tensor for name, param in found.items()}
+    scalars = {name: value for name, value in flatten(document.item) if name not in found} | document.scalars
+    ids = {name: param.id for name, param in found.items() if param.id is not None}
+    version = document.metadata.get("version")
+    return Contents(document.format.value, version, tensors, scalars, document.metadata, ids=ids)
 
 
 def _view_container(container: Container) -> Contents:

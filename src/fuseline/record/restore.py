@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from fuseline.record.capture import capture_scheduler
 from fuseline.record.checkpoint import Checkpoint, ModelState, SchedulerState, join
-from fuseline.record.errors import RecordError
+from fuseline.record.errors import RecordError, brief
 from fuseline.record.mismatches import Mismatches
 from fuseline.record.names import EXTRA_STATE, VERSIONS, Names, Rename, renamed, renamer
 from fuseline.record.optimizers import restore_optimizer
@@ -98,11 +98,12 @@ def _restore_model(
         with changes:
             missing, unexpected = model.load_state_dict(state, strict=False)
     except RuntimeError as error:
+        pairs = ((names.stored(key), state[key], ours) for key, ours in live.items() if key in state)
         misshapen = {
-            names.stored(key): f"{names.stored(key)} (the file has {list(value.shape)}, the model {list(ours.shape)})"
-            for key, ours in live.items()
-            if isinstance(ours, Tensor) and isinstance(value := state.get(key), Tensor)
-            if not nn.parameter.is_lazy(ours) and ours.shape != value.shape
+            key: f"{key} (the file has {_shape(value)}, the model {_shape(ours)})"
+            for key, value, ours in pairs
+            if isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours) and not key.endswith(EXTRA_STATE)
+            if _shape(value) != _shape(ours)
         }
         if misshapen and not skip:
             raise _Misshapen(misshapen) from error
@@ -114,6 +115,10 @@ def _restore_model(
     for path, norm in _by_module(norms, rename).items():
         if path in names.modules and is_batch_norm(names.modules[path]) and join(path, "running_var") not in skip:
             norm.configure(names.modules[path])
+
+
+def _shape(value: Any) -> object:
+    return list(value.shape) if isinstance(value, Tensor) else brief(value)
 
 
 def _by_module(entries: dict[str, Any], rename: Rename) -> dict[str, Any]:

@@ -4,6 +4,8 @@ What JSON lacks is an object with one key that starts with `$`, as in `{"$tuple"
 """
 
 import base64
+import copy
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -66,7 +68,7 @@ class Encoder:
         match value:
             case numpy.ndarray() | numpy.generic() if value.dtype.kind in "biufc":
                 array = torch.from_numpy(numpy.array(value, value.dtype.newbyteorder("="), order="C"))
-                return {"$array" if isinstance(value, numpy.ndarray) else "$scalar": inner(array, "")}
+                return {"$array" if isinstance(value, numpy.ndarray) else "$scalar": inner(array, "")["$exact"]}
             case None | bool() | int() | str():
                 return value
             case float():
@@ -101,7 +103,7 @@ class Encoder:
         to_write: dict[str, str] = {}
         for holder, field, value in leaves(record):
             if isinstance(value, Tensor):
-                name = join(path, _TENSOR_NAMES[field])
+                name = join(path, _TENSOR_NAMES[field]).encode(errors="replace").decode()
                 dtype = stored_dtype(name, value, holder.role(field), self._precision)
                 if (identity := (_identity(value), dtype)) not in self._names:
                     # Keys with dots in them can spell the same path.
@@ -130,6 +132,7 @@ class Decoder:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
+        self._as_array = functools.cache(lambda name: tensors[name].numpy())
         self._budget = Budget()
 
     def decode(self, value: Any, depth: int = 0) -> Any:
@@ -163,8 +166,7 @@ class Decoder:
                     raise TypeError("Adam's state must have a count and two moments")
                 return AdamState.from_item(AdamStateItem(momentum), share=True)
             case "$array" | "$scalar":
-                array = inner(content).numpy()
-                return array if tag == "$array" else array[()]
+                return self._as_array(content) if tag == "$array" else self._as_array(content).reshape(())[()]
             case "$dict" | "$counter":
                 pairs = {inner(key): inner(member) for key, member in content}
                 return pairs if tag == "$dict" else Counter(pairs)
@@ -188,11 +190,19 @@ class Decoder:
 
 
 def detached(value: Any) -> Any:
-    """A decoded value that no longer depends on its file."""
-    if isinstance(value, Tensor | Record):
-        return value.clone()
-    if isinstance(value, numpy.ndarray):
-        return value.copy()
-    if isinstance(value, dict):
-        return type(value)({key: detached(member) for key, member in value.items()})
-    return type(value)(map(detached, value)) if type(value) in (list, tuple) else value
+    """A decoded value that no longer depends on its file. What it holds many times is still copied once."""
+    copies: dict[int, Any] = {}
+
+    def detach(member: Any) -> Any:
+        if isinstance(member, Tensor | numpy.ndarray):
+            if id(member) not in copies:
+                copies[id(member)] = member.clone() if isinstance(member, Tensor) else member.copy()
+            return copies[id(member)]
+        if isinstance(member, dict):
+            result = copy.copy(member)
+            for key, inner in member.items():
+                result[key] = detach(inner)
+            return result
+        return type(member)(map(detach, member)) if type(member) in (list, tuple) else member
+
+    return detach(value)

@@ -1,0 +1,225 @@
+"""Schedulers' records. Each is one number that says how far the schedule has come, and not what the schedule is."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fuseline.record.burn import catalog
+from fuseline.record.burn.conformance import conform
+from fuseline.record.burn.destinations import Destination
+from fuseline.record.burn.documents import Document, Signed
+from fuseline.record.burn.releases import BURNPACK_RECORDS, COSINE_TAGGED_LINEAR, LAST, SCHEDULER_TUPLES
+from fuseline.record.burn.schema import Builtin, fields_of
+from fuseline.record.burn.trees import has_tensors, nest
+from fuseline.record.errors import RecordError, listed, warn
+from fuseline.record.formats import Format
+from fuseline.record.names import kind_of
+
+CONSTANT, COMPOSED = "ConstantScheduler", "ComposedScheduler"
+_SCALARS = {next(iter(fields_of(kind, LAST))): kind for kind in catalog.SCHEDULERS if kind != CONSTANT}
+_SCALAR_TYPES: dict[str, type] = {"step": float, "iter_idx": Signed}
+_BEFORE_THE_FIRST = 2**64 - 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    kind: str
+    fields: dict[str, Any]
+    """By their names in the catalog. A composed scheduler has a list of `Progress` under `schedulers`."""
+
+
+def holds_scheduler(document: Document) -> bool:
+    return not has_tensors(document.item)
+
+
+def read_progress(document: Document, kind: str | None) -> Progress:
+    """`kind` is needed where the file is a bare integer."""
+    if not holds_scheduler(document):
+        raise RecordError("it holds tensors, so it is not a scheduler's record")
+    if document.format is Format.BURNPACK:
+        scalars = nest(document.scalars)
+        # The learner has a scheduler for each group of parameters.
+        return _from_scalars(scalars[0] if isinstance(scalars, list) and len(scalars) == 1 else scalars)
+    item = document.item
+    kind = {type(None): CONSTANT, float: "ExponentialScheduler", dict: COMPOSED}.get(type(item), kind)
+    if kind is None or kind not in (COMPOSED, *catalog.SCHEDULERS):
+        raise RecordError(
+            f"it does not say which scheduler wrote it; give one of {listed(catalog.SCHEDULERS)} as the schema"
+        )
+    return _from_item(conform(item, Builtin(kind), document.release), kind, document.release)
+
+
+def _from_item(item: Any, kind: str, release: int) -> Progress:
+    if kind != COMPOSED:
+        return Progress(
+            kind, dict(zip(fields_of(kind, release), item if isinstance(item, list) else [item], strict=True))
+        )
+    members = [_from_item(v, f"{tag}Scheduler", release) for member in item["schedulers"] for tag, v in member.items()]
+    if release in COSINE_TAGGED_LINEAR and any(member.kind == "LinearScheduler" for member in members):
+        warn(f"Burn 0.{release} tags a cosine scheduler inside a composed one as Linear; all such are taken as linear")
+    return Progress(kind, {"schedulers": members})
+
+
+def _from_scalars(scalars: Any) -> Progress:
+    if isinstance(scalars, list):
+        return Progress(COMPOSED, {"schedulers": [_from_scalars(member) for member in scalars]})
+    if not scalars:
+        return Progress(CONSTANT, {"nothing": None})
+    name, value = next(iter(scalars.items())) if isinstance(scalars, dict) and len(scalars) == 1 else ("", None)
+    if name not in _SCALARS or not isinstance(value, int | float) or not math.isfinite(value):
+        raise RecordError(f"its scheduler is none of {listed(_SCALARS.values())}, nor a composition of them")
+    return Progress(_SCALARS[name], {name: value if name == "previous_lr" else int(value)})
+
+
+def progress_document(progress: Progress, destination: Destination) -> Document:
+    destination.require_records("scheduler")
+    if destination.format is Format.BURNPACK:
+        return Document(Format.BURNPACK, destination.release, {}, {}, _to_scalars(progress, "0"))
+    return destination.document(_to_item(progress, destination.release), Builtin(progress.kind))
+
+
+def _to_item(progress: Progress, release: int) -> Any:
+    if progress.kind == COMPOSED:
+        members = progress.fields["schedulers"]
+        return {"schedulers": [{m.kind.removesuffix("Scheduler"): _to_item(m, release)} for m in members]}
+    names = list(fields_of(progress.kind, release))
+    if missing := [name for name in names if name not in progress.fields]:
+        raise RecordError(
+            f"Burn 0.{release} also stores {listed(missing)}, which this record lacks; "
+            f"write 0.{SCHEDULER_TUPLES.stop} or later"
+        )
+    return [progress.fields[name] for name in names] if len(names) > 1 else progress.fields[names[0]]
+
+
+def _to_scalars(progress: Progress, prefix: str) -> dict[str, Any]:
+    if progress.kind == COMPOSED:
+        members = (_to_scalars(member, f"{prefix}.{n}") for n, member in enumerate(progress.fields["schedulers"]))
+        return {name: value for member in members for name, value in member.items()}
+    names = (name for name, kind in _SCALARS.items() if kind == progress.kind)
+    return {f"{prefix}.{name}": _SCALAR_TYPES.get(name, lambda v: v)(progress.fields[name]) for name in names}
+
+
+@dataclass(frozen=True)
+class _Counterpart:
+    """Both frameworks count the rates that have been used: PyTorch's `last_epoch`, here `steps`."""
+
+    kind: str
+    rate: Callable[[Any, int, int], float]
+    """Of the scheduler, the group and the steps."""
+    fields: Callable[[Any, int], dict[str, Any]]
+    steps: Callable[[Any, dict[str, Any]], int]
+
+
+def _linear_rate(scheduler: Any, group: int, steps: int) -> float:
+    share = min(steps, scheduler.total_iters) / scheduler.total_iters
+    return float(scheduler.base_lrs[group] * (scheduler.start_factor * (1 - share) + scheduler.end_factor * share))
+
+
+def _cosine_rate(scheduler: Any, group: int, steps: int) -> float:
+    share = (1 + math.cos(math.pi * steps / scheduler.T_max)) / 2
+    return float(scheduler.eta_min + (scheduler.base_lrs[group] - scheduler.eta_min) * share)
+
+
+def _exponential_rate(scheduler: Any, group: int, steps: int) -> float:
+    return float(scheduler.base_lrs[group] * scheduler.gamma**steps)
+
+
+def _exponential_steps(scheduler: Any, fields: dict[str, Any]) -> int:
+    ratio = fields["previous_lr"] / float(scheduler.base_lrs[0])
+    steps = 1 if scheduler.gamma == 1 else round(math.log(ratio, scheduler.gamma)) + 1
+    if not math.isclose(_exponential_rate(scheduler, 0, steps - 1), fields["previous_lr"], rel_tol=1e-6):
+        raise ValueError("no step has that rate")
+    return steps
+
+
+_COUNTERPARTS = {
+    "LinearLR": _Counterpart(
+        "LinearScheduler",
+        _linear_rate,
+        lambda s, steps: {
+            "previous_lr": _linear_rate(s, 0, steps - 1),
+            "increment": _linear_rate(s, 0, 1) - _linear_rate(s, 0, 0),
+            "remaining_iters": max(0, s.total_iters + 1 - steps),
+        },
+        lambda s, fields: s.total_iters + 1 - fields["remaining_iters"],
+    ),
+    "ExponentialLR": _Counterpart(
+        "ExponentialScheduler",
+        _exponential_rate,
+        lambda s, steps: {"previous_lr": _exponential_rate(s, 0, steps - 1), "gamma": s.gamma},
+        _exponential_steps,
+    ),
+    "CosineAnnealingLR": _Counterpart(
+        "CosineScheduler",
+        _cosine_rate,
+        lambda s, steps: {
+            "previous_lr": _cosine_rate(s, 0, steps - 1),
+            "min_lr": s.eta_min,
+            "max_lr": float(s.base_lrs[0]),
+            "num_iters": s.T_max,
+            "current_iter": steps - 1 if steps else _BEFORE_THE_FIRST,
+        },
+        lambda s, fields: 0 if fields["current_iter"] == _BEFORE_THE_FIRST else fields["current_iter"] + 1,
+    ),
+    "StepLR": _Counterpart(
+        "StepScheduler",
+        lambda s, group, steps: _exponential_rate(s, group, steps // s.step_size),
+        lambda s, steps: {"iter_idx": steps - 1},
+        lambda s, fields: fields["iter_idx"] + 1,
+    ),
+    "LambdaLR": _Counterpart(
+        "NoamScheduler",
+        lambda s, group, steps: float(s.base_lrs[group] * s.lr_lambdas[group](steps)),
+        lambda s, steps: {"step": steps},
+        lambda s, fields: fields["step"],
+    ),
+}
+
+
+def _counterpart(scheduler: Any) -> _Counterpart:
+    if (kind := kind_of(scheduler)) not in _COUNTERPARTS:
+        raise RecordError(f"Burn has no counterpart to {kind}; only {listed(_COUNTERPARTS)} carry over")
+    return _COUNTERPARTS[kind]
+
+
+def burn_kind(scheduler: Any) -> str:
+    return _counterpart(scheduler).kind
+
+
+def progress_of(scheduler: Any, release: int) -> Progress:
+    """No scheduler is a constant one."""
+    if scheduler is None:
+        return Progress(CONSTANT, {"nothing": None})
+    counterpart = _counterpart(scheduler)
+    fields = counterpart.fields(scheduler, scheduler.last_epoch)
+    if "current_iter" in fields and scheduler.last_epoch > scheduler.T_max:
+        warn("past its end, Burn's cosine schedule starts again from the top, where PyTorch's climbs back")
+        if release not in BURNPACK_RECORDS:
+            fields["current_iter"] %= scheduler.T_max + 1
+    return Progress(counterpart.kind, fields)
+
+
+def planned_advance(progress: Progress, scheduler: Any) -> Callable[[], None]:
+    """Checks the record against the scheduler, and returns what then moves it and its optimizer's rates."""
+    counterpart = _counterpart(scheduler)
+    if progress.kind != counterpart.kind:
+        raise RecordError(f"it holds a {progress.kind}, and a {kind_of(scheduler)} takes a {counterpart.kind}")
+    groups = scheduler.optimizer.param_groups
+    try:
+        if (steps := counterpart.steps(scheduler, progress.fields)) < 0:
+            raise ValueError("it is before the first step")
+        rates = [counterpart.rate(scheduler, group, steps) for group in range(len(groups))]
+    except (ArithmeticError, ValueError) as error:
+        raise RecordError(
+            f"{progress.fields} is not on this scheduler's course ({error}); give it the settings that Burn's had"
+        ) from error
+
+    def advance() -> None:
+        scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": steps, "_last_lr": rates})
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+    return advance
