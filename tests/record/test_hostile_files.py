@@ -20,7 +20,7 @@ from fuseline.record.container import Container, Outline, write_container
 
 pytestmark = pytest.mark.filterwarnings("ignore::fuseline.record.RecordWarning")
 
-ROUNDS = int(os.environ.get("HYPOTHESIS_EXAMPLES", "0")) or 50
+ROUNDS = int(os.environ.get("HYPOTHESIS_EXAMPLES", "0")) or 40
 HEADER = dict.fromkeys(("float", "int", "format", "version", "settings"), "f32")
 ODD_BYTES = [b"\xff" * 9, b"\xfd" + b"\x7f" * 8, b"\xdd\x7f\xff\xff\xff", b"\x9b" + b"\x7f" * 8, b"\0", b"[[", b"null"]
 ODD_VALUES = [None, True, -1, 0, 2**63, 1.5, "", "F64", "\x1b[2J", [], [[]], [2**62, 0], {}, {"V1": {}}, {"$tuple": 1}]

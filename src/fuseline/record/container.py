@@ -145,25 +145,20 @@ class Container:
             self._verify_header(bytearray(self._map[:data_start]))
         Budget().spend(len(header))
         self.tensors: dict[str, Tensor] = {}
-        self._spans: dict[int, tuple[int, int]] = {}
         spans = {name: [data_start + offset for offset in entry["data_offsets"]] for name, entry in header.items()}
         for name, entry in header.items():
             if entry["dtype"] not in DTYPES:
                 raise RecordError(f"{name} has the dtype {brief(entry['dtype'])}; supported are {listed(DTYPES)}")
-            start, end = spans[name]
-            self.tensors[name] = tensor_from(self._map, DTYPES[entry["dtype"]], checked_shape(entry["shape"]), start)
-            self._spans[self.tensors[name].data_ptr()] = start, end
+            self.tensors[name] = tensor_from(
+                self._map, DTYPES[entry["dtype"]], checked_shape(entry["shape"]), spans[name][0]
+            )
         if self.has_checksums:
             self._verify_tensors(spans)
 
-    def release(self, tensor: Tensor) -> None:
-        """Gives back the memory of one of the file's tensors, which is read again if it is used again."""
-        self._release(*self._spans.get(tensor.data_ptr(), (0, 0)))
-
-    def _release(self, start: int, end: int) -> None:
-        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-        if start < end and sys.platform != "win32":
-            self._map.madvise(mmap.MADV_DONTNEED, start, end - start)
+    def release(self) -> None:
+        """Gives back the memory of all that has been read, and so undoes any change to the tensors."""
+        if sys.platform != "win32":
+            self._map.madvise(mmap.MADV_DONTNEED)
 
     def _verify_header(self, header: bytearray) -> None:
         stated = bytes(header[_CHECKSUM_AT : _CHECKSUM_AT + 8])
@@ -178,7 +173,6 @@ class Container:
             for offset in range(start, end, _CHUNK_BYTES):
                 stop = min(offset + _CHUNK_BYTES, end)
                 running = checksum(content[offset:stop], running)
-                self._release(max(offset - _CHUNK_BYTES, 0), stop)
+                self.release()
             if f"{running:08x}" != stated[8 * number : 8 * number + 8]:
                 raise RecordError(f"the checksum of {name} is wrong; {DAMAGED}")
-        self._release(0, len(content))

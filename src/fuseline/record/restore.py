@@ -42,10 +42,9 @@ def restore(
     targets: Targets,
     strict: bool,
     rename: Rename = None,
-    release: Callable[[Tensor], None] = lambda tensor: None,
-    mismatches: Mismatches | None = None,
+    release: Callable[[], None] = lambda: None,
 ) -> None:
-    """`release` is told of each stored tensor that is no longer needed. `mismatches` are those known already."""
+    """`release` gives back the memory that reading the stored tensors has taken."""
     for section in ("model", "optimizer", "scheduler"):
         if getattr(targets, section) is not None and getattr(checkpoint, section) is None:
             raise RecordError(f"it holds no {section}; leave out {section}=")
@@ -53,7 +52,7 @@ def restore(
         raise RecordError("it holds no random state; leave out rng=True")
 
     def attempt(misshapen: dict[str, str]) -> None:
-        found = copy.deepcopy(mismatches) or Mismatches()
+        found = Mismatches()
         found.add("misshapen", misshapen.values())
         with transaction(release) as changes:
             if targets.model is not None and checkpoint.model:
@@ -73,6 +72,8 @@ def restore(
         return attempt({})
     except _Misshapen as misshapen:
         entries = misshapen.entries
+    # This also undoes what hooks did to a mapped file's tensors in the first attempt.
+    release()
     return attempt(entries)
 
 

@@ -36,7 +36,7 @@ def fill(target: Tensor, stored: Tensor) -> None:
 class Transaction(TorchFunctionMode):
     """As a context, it holds back the copies from `stored` tensors. `commit` makes them."""
 
-    def __init__(self, release: Callable[[Tensor], None]) -> None:
+    def __init__(self, release: Callable[[], None]) -> None:
         super().__init__()
         self.undo = ExitStack()
         self._release = release
@@ -69,8 +69,8 @@ class Transaction(TorchFunctionMode):
             if other is target and values is not stored and not _same(values, stored):
                 raise RecordError(f"{name} is tied to a tensor for which the file has other values; drop one by rename")
         copies.append((target, stored))
-        if target.dtype != stored.dtype and _memory(stored) not in self._used:
-            self._release(stored)
+        if target.dtype != stored.dtype:
+            self._release()
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -88,6 +88,9 @@ class Transaction(TorchFunctionMode):
         if function not in _READS_NO_VALUES:
             for tensor in _tensors_in([arguments, keywords]):
                 self._bring_up_to_date(_memory(tensor))
+                if id(tensor) in self._stored:
+                    # Releasing would undo whatever the hook does to it.
+                    self._release = lambda: None
         return function(*arguments, **keywords)
 
     def check(self) -> None:
@@ -109,9 +112,7 @@ class Transaction(TorchFunctionMode):
         while copies:
             target, stored = copies[-1]
             fill(target, stored)
-            # Releasing would also undo whatever a hook has done to the stored tensor.
-            if _memory(stored) not in self._used:
-                self._release(stored)
+            self._release()
             copies.pop()
 
     def _bring_up_to_date(self, memory: int) -> None:
@@ -124,7 +125,7 @@ class Transaction(TorchFunctionMode):
 
 
 @contextmanager
-def transaction(release: Callable[[Tensor], None]) -> Iterator[Transaction]:
+def transaction(release: Callable[[], None]) -> Iterator[Transaction]:
     """Commits at the end of the block, or undoes everything if the block raises."""
     changes = Transaction(release)
     with changes.undo:

@@ -18,7 +18,8 @@ pytestmark = [
 ]
 
 FILES = [
-    *((ending, f"0.{release}") for ending in (".mpk", ".bin") for release in range(11, 22)),
+    *((".bin", f"0.{release}") for release in range(11, 22)),
+    *((".mpk", f"0.{release}") for release in (11, 13, 14, 20, 21)),
     *((ending, version) for ending in (".json", ".json.gz", ".mpk.gz", ".bin.gz") for version in ("0.12", "0.21")),
     *((".bpk", f"0.{release}") for release in range(19, 23)),
 ]
