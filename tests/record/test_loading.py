@@ -161,6 +161,18 @@ def test_nothing_is_filled_or_backed_up_before_all_is_accepted(new_run, path, mo
     assert filled == []
 
 
+def test_autograd_sees_that_the_weights_have_changed(path):
+    record.save(path, nn.Linear(2, 2))
+    loss = (layer := nn.Linear(2, 2)).weight.square().sum()
+    record.load(path, layer)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        frozen = nn.Linear(2, 2)
+    record.load(path, frozen)
+    assert torch.equal(frozen.weight, layer.weight)
+
+
 def test_an_interrupted_load_is_finished_first(new_run, path, monkeypatch):
     def interrupt(*tensors):
         monkeypatch.undo()

@@ -6,6 +6,7 @@ The library checks headers. It can neither write a tensor at a time nor let go o
 import json
 import mmap
 import sys
+import weakref
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -40,7 +41,6 @@ _CHECKSUM_AT = 8 + len(f'{{"{_METADATA}":{{"{_HEADER_CHECKSUM}":"')
 _BLANK = "0" * 8
 _MOST_HEADER_BYTES = 100_000_000
 _ROW_WORDS, _BLOCK_BYTES = 512, 1 << 19
-_CHUNK_BYTES = 8 * _BLOCK_BYTES
 
 
 @dataclass(frozen=True)
@@ -131,8 +131,9 @@ class Container:
     """A file whose checksums, if it has any, have been checked. Its tensors take memory only once they are read."""
 
     def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
         data_start = 8 + int.from_bytes(self._map[:8], "little")
         try:
             with safetensors.safe_open(path, "numpy"):
@@ -152,8 +153,23 @@ class Container:
             self.tensors[name] = tensor_from(
                 self._map, DTYPES[entry["dtype"]], checked_shape(entry["shape"]), spans[name][0]
             )
+        self._starts = {id(tensor): spans[name][0] for name, tensor in self.tensors.items()}
         if self.has_checksums:
             self._verify_tensors(spans)
+
+    def read_into(self, target: Tensor, stored: Tensor) -> bool:
+        """Fills a tensor that is laid out like one of the file's, and declines any other.
+
+        Mapping the pages and unmapping them can cost as much again as copying them.
+        """
+        is_plain = type(target) in (Tensor, torch.nn.Parameter) and target.is_cpu and target.layout is torch.strided
+        if not is_plain or id(stored) not in self._starts or target.is_conj() or target.is_neg():
+            return False
+        if (target.dtype, target.shape) != (stored.dtype, stored.shape) or not target.is_contiguous():
+            return False
+        self._read(self._starts[id(stored)], bytes_of(target.detach()))
+        torch.autograd.graph.increment_version(target)
+        return True
 
     def release(self) -> None:
         """Gives back the memory of all that has been read, and so undoes any change to the tensors."""
@@ -167,12 +183,16 @@ class Container:
             raise RecordError(f"the checksum of its header is wrong; {DAMAGED}")
 
     def _verify_tensors(self, spans: Mapping[str, list[int]]) -> None:
-        content, stated = numpy.frombuffer(self._map, numpy.uint8), self.metadata.get(_TENSOR_CHECKSUMS, "")
+        buffer, stated = numpy.empty(_BLOCK_BYTES, numpy.uint8), self.metadata.get(_TENSOR_CHECKSUMS, "")
         for number, (name, (start, end)) in enumerate(spans.items()):
             running = 0
-            for offset in range(start, end, _CHUNK_BYTES):
-                stop = min(offset + _CHUNK_BYTES, end)
-                running = checksum(content[offset:stop], running)
-                self.release()
+            for offset in range(start, end, _BLOCK_BYTES):
+                self._read(offset, block := buffer[: end - offset])
+                running = checksum(block, running)
             if f"{running:08x}" != stated[8 * number : 8 * number + 8]:
                 raise RecordError(f"the checksum of {name} is wrong; {DAMAGED}")
+
+    def _read(self, offset: int, into: NDArray[numpy.uint8]) -> None:
+        self._file.seek(offset)
+        if self._file.readinto(into.data) < len(into):
+            raise RecordError(f"it was cut short while it was being read; {DAMAGED}")

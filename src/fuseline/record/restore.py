@@ -2,7 +2,6 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 
 from fuseline.record.capture import capture_scheduler
 from fuseline.record.checkpoint import Checkpoint, ModelState, SchedulerState, join
+from fuseline.record.container import Container
 from fuseline.record.errors import RecordError, brief
 from fuseline.record.mismatches import Mismatches
 from fuseline.record.names import EXTRA_STATE, VERSIONS, Names, Rename, renamed, renamer
@@ -42,9 +42,9 @@ def restore(
     targets: Targets,
     strict: bool,
     rename: Rename = None,
-    release: Callable[[], None] = lambda: None,
+    source: Container | None = None,
 ) -> None:
-    """`release` gives back the memory that reading the stored tensors has taken."""
+    """`source` is the file that the checkpoint's tensors are mapped from, if any."""
     for section in ("model", "optimizer", "scheduler"):
         if getattr(targets, section) is not None and getattr(checkpoint, section) is None:
             raise RecordError(f"it holds no {section}; leave out {section}=")
@@ -54,7 +54,7 @@ def restore(
     def attempt(misshapen: dict[str, str]) -> None:
         found = Mismatches()
         found.add("misshapen", misshapen.values())
-        with transaction(release) as changes:
+        with transaction(source) as changes:
             if targets.model is not None and checkpoint.model:
                 _restore_model(checkpoint.model, targets.model, rename, set(misshapen), changes, found)
             if targets.scheduler is not None and checkpoint.scheduler:
@@ -72,8 +72,9 @@ def restore(
         return attempt({})
     except _Misshapen as misshapen:
         entries = misshapen.entries
-    # This also undoes what hooks did to a mapped file's tensors in the first attempt.
-    release()
+    if source:
+        # This undoes what hooks did to the file's tensors in the first attempt.
+        source.release()
     return attempt(entries)
 
 

@@ -92,8 +92,7 @@ def load(
         if rng is None:
             rng = optimizer is not None and checkpoint.rng is not None
         extra = {} if checkpoint.extra is None else detached(checkpoint.extra)
-        release = container.release if container else lambda: None
-        restore(checkpoint, Targets(model, optimizer, scheduler, rng), strict, rename, release)
+        restore(checkpoint, Targets(model, optimizer, scheduler, rng), strict, rename, container)
     return extra
 
 

@@ -4,7 +4,7 @@ Modules load through their own `load_state_dict`, hooks and all, but the copies 
 everything has been accepted. Only a tensor that a hook looks at is filled early, and its old values are kept.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fuseline.record.container import Container
 from fuseline.record.errors import RecordError
 from fuseline.record.precision import check_range
 
@@ -27,19 +28,23 @@ _READS_NO_VALUES = {
 _MAY_RETURN_ITSELF = {Tensor.to, Tensor.cpu}
 
 
-def fill(target: Tensor, stored: Tensor) -> None:
-    """Every stored value reaches a live tensor through here."""
+def fill(target: Tensor, stored: Tensor, source: Container | None = None) -> None:
+    """Every stored value reaches a live tensor through here. `source` is the file that `stored` is mapped from."""
+    if source and source.read_into(target, stored):
+        return
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         target.copy_(stored)
+    if source:
+        source.release()
 
 
 class Transaction(TorchFunctionMode):
     """As a context, it holds back the copies from `stored` tensors. `commit` makes them."""
 
-    def __init__(self, release: Callable[[], None]) -> None:
+    def __init__(self, source: Container | None) -> None:
         super().__init__()
         self.undo = ExitStack()
-        self._release = release
+        self._source = source
         self._stored: dict[int, tuple[str, Tensor]] = {}
         self._guarded: dict[int, list[Tensor]] = {}
         self._held: dict[int, list[tuple[Tensor, Tensor]]] = {}
@@ -69,8 +74,8 @@ class Transaction(TorchFunctionMode):
             if other is target and values is not stored and not _same(values, stored):
                 raise RecordError(f"{name} is tied to a tensor for which the file has other values; drop one by rename")
         copies.append((target, stored))
-        if target.dtype != stored.dtype:
-            self._release()
+        if self._source and target.dtype != stored.dtype:
+            self._source.release()
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -89,8 +94,8 @@ class Transaction(TorchFunctionMode):
             for tensor in _tensors_in([arguments, keywords]):
                 self._bring_up_to_date(_memory(tensor))
                 if id(tensor) in self._stored:
-                    # Releasing would undo whatever the hook does to it.
-                    self._release = lambda: None
+                    # Going back to the file would undo whatever the hook does to it.
+                    self._source = None
         return function(*arguments, **keywords)
 
     def check(self) -> None:
@@ -110,9 +115,7 @@ class Transaction(TorchFunctionMode):
 
     def _make(self, copies: list[tuple[Tensor, Tensor]]) -> None:
         while copies:
-            target, stored = copies[-1]
-            fill(target, stored)
-            self._release()
+            fill(*copies[-1], self._source)
             copies.pop()
 
     def _bring_up_to_date(self, memory: int) -> None:
@@ -125,9 +128,9 @@ class Transaction(TorchFunctionMode):
 
 
 @contextmanager
-def transaction(release: Callable[[], None]) -> Iterator[Transaction]:
+def transaction(source: Container | None) -> Iterator[Transaction]:
     """Commits at the end of the block, or undoes everything if the block raises."""
-    changes = Transaction(release)
+    changes = Transaction(source)
     with changes.undo:
         yield changes
         changes.commit()
