@@ -1,0 +1,65 @@
+"""Models that predict through named variables, which a person can read, question and overrule."""
+
+from fuseline.concepts.activation_vectors import ConceptVector
+from fuseline.concepts.answer import Answer, ImpossibleEvidenceError
+from fuseline.concepts.bif.reading import read_bif
+from fuseline.concepts.bif.writing import write_bif
+from fuseline.concepts.conditionals import Conditional, Table
+from fuseline.concepts.counterfactuals import counterfactual
+from fuseline.concepts.curves import intervention_curve
+from fuseline.concepts.effects import causal_effect, expected_information
+from fuseline.concepts.engines.base import BaseInference
+from fuseline.concepts.engines.belief import BeliefPropagationInference
+from fuseline.concepts.engines.exact import ExactInference
+from fuseline.concepts.engines.forward import ForwardInference
+from fuseline.concepts.engines.sampling import AncestralInference, ImportanceInference, RejectionInference
+from fuseline.concepts.interventions import intervene
+from fuseline.concepts.metrics import completeness, score
+from fuseline.concepts.models.base import ConceptModel
+from fuseline.concepts.models.bottleneck import ConceptBottleneck
+from fuseline.concepts.models.deep_reasoner import DeepConceptReasoner
+from fuseline.concepts.models.embedding import ConceptEmbeddingModel
+from fuseline.concepts.models.graph import CausalBottleneck, GraphBottleneck
+from fuseline.concepts.models.memory_reasoner import ConceptMemoryReasoner
+from fuseline.concepts.network import Network, Node
+from fuseline.concepts.question import Question
+from fuseline.concepts.variables import Binary, Categorical, Continuous, Embedding, Ordinal
+
+__all__ = [
+    "AncestralInference",
+    "Answer",
+    "BaseInference",
+    "BeliefPropagationInference",
+    "Binary",
+    "Categorical",
+    "CausalBottleneck",
+    "ConceptBottleneck",
+    "ConceptEmbeddingModel",
+    "ConceptMemoryReasoner",
+    "ConceptModel",
+    "ConceptVector",
+    "Conditional",
+    "Continuous",
+    "DeepConceptReasoner",
+    "Embedding",
+    "ExactInference",
+    "ForwardInference",
+    "GraphBottleneck",
+    "ImportanceInference",
+    "ImpossibleEvidenceError",
+    "Network",
+    "Node",
+    "Ordinal",
+    "Question",
+    "RejectionInference",
+    "Table",
+    "causal_effect",
+    "completeness",
+    "counterfactual",
+    "expected_information",
+    "intervene",
+    "intervention_curve",
+    "read_bif",
+    "score",
+    "write_bif",
+]

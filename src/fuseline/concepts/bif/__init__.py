@@ -1,0 +1,1 @@
+"""The Bayesian Interchange Format: networks of discrete variables and tables, as text."""

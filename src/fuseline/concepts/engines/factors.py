@@ -1,0 +1,189 @@
+"""Turns a question into tables over the variables that are still uncertain."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fuseline.concepts.conditionals import Table
+from fuseline.concepts.engines.sweep import masked_log_density, mean
+from fuseline.concepts.logarithms import log
+from fuseline.concepts.question import Question
+from fuseline.concepts.variables import Discrete, Embedding
+
+Scope = tuple[str, ...]
+
+BYTES = 8
+"""Factors are float64 whatever the network is: hundreds of log-probabilities add up to more than float32 resolves."""
+ACTIVATION_COPIES = 3
+"""A layer's output, that of its activation, and a gradient."""
+
+
+@dataclass(frozen=True)
+class Factor:
+    scope: Scope
+    logs: Tensor
+    """An axis for each variable of the scope, then the rows or one. Rows come last so that sums run over vectors."""
+
+
+class Factorization:
+    """The layout of a question's factors, which costs nothing, and then the factors themselves.
+
+    A variable that is known in every row stands in no scope. An embedding stands in none either: whoever reads it
+    depends on what it depends on.
+    """
+
+    def __init__(self, question: Question) -> None:
+        self.question, self.network = question, question.network
+        variables = self.network.variables
+        givens = [*question.do.items(), *question.evidence.items()]
+        known = {name: given for name, given in givens if given.known}
+        self.known = {name: given.value for name, given in known.items()}
+        self._positions: dict[str, int | slice] = {
+            name: given.position for name, given in known.items() if given.position is not None
+        }
+        self.sizes = {
+            name: len(variable.states)
+            for name in question.order
+            if isinstance(variable := variables[name], Discrete) and name not in self.known
+        }
+        self.sources = {
+            name: tuple(source for source in sources if source not in self.known)
+            for name, sources in question.sources().items()
+        }
+        for name, sources in self.sources.items():
+            for source in sources:
+                if source not in self.sizes:
+                    raise ValueError(
+                        f"{name!r} depends on the continuous {source!r}, whose values cannot be listed. See or set "
+                        f"{source!r} in every row, or use ImportanceInference"
+                    )
+        self.scopes = {
+            name: (*self.sources[name], name) if name in self.sizes else self.sources[name]
+            for name in question.order
+            if name in self.sizes or name in question.evidence
+        }
+        """That of each variable's factor. Those of the other variables would be one."""
+        self.conditionals = {name: self.network.node(name).conditional for name in question.order}
+
+    @functools.cached_property
+    def _constants(self) -> dict[str, Tensor]:
+        return {name: value.unsqueeze(0) for name, value in self.known.items()}
+
+    def cells(self, scope: Scope) -> int:
+        return math.prod(map(self.sizes.__getitem__, scope))
+
+    def bytes_per_row(self) -> int:
+        """An estimate for the factors and for the modules that fill them, less what is computed once for each row."""
+        total = sum(2 * BYTES * self.cells(scope) for scope in self.scopes.values())
+        averaged = [name for name in self.question.variables if name not in self.sizes and name not in self.known]
+        for name in {*self.scopes, *averaged}:
+            if self.sources[name] and not isinstance(self.conditionals[name], Table):
+                total += self.cells(self.sources[name]) * self._numbers(name) * self.network.empty.itemsize
+        return total
+
+    def _numbers(self, name: str) -> int:
+        """How many numbers evaluating a variable holds for one world and row."""
+        node = self.network.node(name)
+        # The first axis of a weight matrix is the width of its layer.
+        layers = sum(len(weight) for weight in node.parameters() if weight.ndim > 1)
+        numbers = ACTIVATION_COPIES * (layers + node.variable.outputs)
+        for parent in node.parents:
+            variable = self.network.variables[parent]
+            width = math.prod(self.known[parent].shape[1:]) if parent in self.known else variable.width
+            numbers += ACTIVATION_COPIES * width
+            if isinstance(variable, Embedding) and self.sources[parent]:
+                numbers += self._numbers(parent)
+        return numbers
+
+    def factors(self) -> list[Factor]:
+        """In the order of `scopes`."""
+        return [Factor(scope, self._logs(name).double()) for name, scope in self.scopes.items()]
+
+    def _logs(self, name: str) -> Tensor:
+        seen = self.question.evidence.get(name)
+        if seen is not None and not isinstance(self.network.variables[name], Discrete):
+            return self._unfold(name, masked_log_density(self._tabulate(name), seen.value, seen.present))
+        table = self.conditionals[name]
+        if isinstance(table, Table) and name not in self.question.do:
+            logs = self._select(table.log_probabilities, (*self.network.parents(name), name))
+        else:
+            logs = self._own_state(name, self._unfold(name, self._tabulate(name).transpose(1, 2)))
+        return logs if seen is None or seen.known else logs + self._own_state(name, log(seen.value).T.contiguous())
+
+    def _own_state(self, name: str, logs: Tensor) -> Tensor:
+        """Drops the axis of the variable's states, which is the last but one, if the state is known."""
+        return torch.where(self.known[name].T > 0, logs, 0).sum(-2) if name in self.known else logs
+
+    def _select(self, table: Tensor, family: Scope) -> Tensor:
+        """Trades the axes of the known variables for one axis of rows."""
+        if any(name in self._positions for name in family):
+            table = table[tuple(self._positions.get(name, slice(None)) for name in family)]
+            family = tuple(name for name in family if name not in self._positions)
+        known = [axis for axis, name in enumerate(family) if name in self.known]
+        if not known:
+            return table.unsqueeze(-1)
+        table = table.movedim(known, list(range(-len(known), 0)))
+        return table[(..., *(self.known[family[axis]].argmax(-1) for axis in known))]
+
+    def _unfold(self, name: str, worlds: Tensor) -> Tensor:
+        return worlds.reshape(*(self.sizes[source] for source in self.sources[name]), *worlds.shape[1:])
+
+    def _tabulate(self, name: str) -> Tensor:
+        """The prediction in a world for each combination of the sources' states."""
+        like, worlds = self.network.empty, self.cells(self.sources[name])
+        values, stride = {}, worlds
+        for source in self.sources[name]:
+            stride //= self.sizes[source]
+            states = torch.arange(worlds, device=like.device) // stride % self.sizes[source]
+            values[source] = functional.one_hot(states, self.sizes[source]).to(like).unsqueeze(1)
+        return self._predict(name, values)
+
+    def _predict(self, name: str, values: dict[str, Tensor]) -> Tensor:
+        for parent in self.question.parents(name):
+            if parent not in values and parent not in self._constants:
+                (values if self.sources[parent] else self._constants)[parent] = self._predict(parent, values)
+        if name in self._constants and isinstance(self.network.variables[name], Embedding):
+            return self._constants[name]
+        prediction = self.question.predict(name, self._constants | values)
+        if isinstance(self.network.variables[name], Embedding) and not self.sources[name]:
+            self._constants[name] = prediction
+        return prediction
+
+    def needs(self, name: str) -> Scope:
+        """The variables whose joint posterior gives this one's answer."""
+        return () if name in self.known else (name,) if name in self.sizes else self.sources[name]
+
+    def marginal(self, name: str, posterior: Tensor) -> Tensor:
+        """A variable's answer, from the posterior over what it `needs`."""
+        if name in self.known:
+            value = self.known[name]
+        elif name in self.sizes:
+            value = posterior.T.to(self.network.empty.dtype).contiguous()
+        else:
+            means = mean(self.network.variables[name], self._tabulate(name))
+            weights = posterior.reshape(len(means), posterior.shape[-1]).to(means)
+            value = torch.einsum("wr,wr...->r...", weights, means)
+            if name in self.question.evidence:
+                value = self.question.evidence[name].over(value)
+        return self.question.expand(name, value)
+
+
+def align(tensor: Tensor, scope: Scope, target: Scope) -> Tensor:
+    """A view with an axis for each variable of the target, of size one for those that the scope lacks."""
+    if scope == target:
+        return tensor
+    axes = [scope.index(name) for name in target if name in scope]
+    shape = [tensor.shape[scope.index(name)] if name in scope else 1 for name in target]
+    if axes != sorted(axes):
+        tensor = tensor.permute(*axes, len(scope))
+    return tensor.view(*shape, tensor.shape[-1])
+
+
+def sum_to(tensor: Tensor, scope: Scope, target: Scope) -> Tensor:
+    """Sums over the variables that the target lacks, and puts the rest in its order."""
+    others = [axis for axis, name in enumerate(scope) if name not in target]
+    return align(tensor.sum(others) if others else tensor, tuple(name for name in scope if name in target), target)

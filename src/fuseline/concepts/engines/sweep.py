@@ -1,0 +1,72 @@
+"""One pass from parents to children, which is all that forward and sampling engines do."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from fuseline.concepts.logarithms import log, normalize
+from fuseline.concepts.question import Question
+from fuseline.concepts.variables import Discrete, Embedding, Variable, log_density
+
+Choose = Callable[[Variable, Tensor], Tensor]
+"""From a random variable's prediction to the value that its children see."""
+
+
+def sweep(question: Question, choose: Choose, start: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+    """Every value [worlds, rows, ...], and the log-probability [worlds, rows] of the evidence given its parents.
+
+    Values in `start` are not computed again.
+    """
+    values, log_weight = dict(start), question.network.empty.new_zeros(1, 1)
+    for name in question.order:
+        if name in values:
+            continue
+        variable, seen = question.network.variables[name], question.evidence.get(name)
+        prediction = question.predict(name, values)
+        if isinstance(variable, Embedding):
+            values[name] = prediction
+        elif seen is None:
+            values[name] = choose(variable, prediction)
+        elif isinstance(variable, Discrete):
+            posterior, log_total = normalize(prediction + log(seen.value), -1)
+            values[name], log_weight = choose(variable, log(posterior)), log_weight + log_total
+        else:
+            values[name] = seen.over(choose(variable, prediction))
+            log_weight = log_weight + masked_log_density(prediction, seen.value, seen.present)
+    return values, log_weight
+
+
+def masked_log_density(prediction: Tensor, value: Tensor, present: Tensor) -> Tensor:
+    """Zero in the other rows, whose prediction may be a set number without a density."""
+    return torch.where(present, log_density(torch.where(present.unsqueeze(-1), prediction, 0), value), 0)
+
+
+def mean(variable: Variable, prediction: Tensor) -> Tensor:
+    if isinstance(variable, Embedding):
+        return prediction
+    return prediction.exp() if isinstance(variable, Discrete) else prediction[..., :1]
+
+
+def require_downstream(question: Question, engine: str) -> None:
+    """Refuses evidence that says something about an uncertain ancestor, since a sweep never goes back."""
+    if not question.evidence:
+        return
+    sources = question.sources()
+    for name, seen in question.evidence.items():
+        informs = seen.present & ~question.do[name].present if name in question.do else seen.present
+        for source in sources[name]:
+            if (informs & ~_certain(question, source)).any():
+                raise ValueError(
+                    f"{engine} passes values from parents to children only, so it cannot let evidence on {name!r} "
+                    f"inform {source!r}. Use ExactInference or ImportanceInference, or do= if you mean to set {name!r}"
+                )
+
+
+def _certain(question: Question, name: str) -> Tensor:
+    certain = question.network.empty.new_zeros(1, dtype=torch.bool)
+    for given in (question.evidence.get(name), question.do.get(name)):
+        if given is not None:
+            # A continuous value has one column, and so always passes.
+            certain = certain | (given.present & ((given.value != 0).sum(-1) <= 1))
+    return certain

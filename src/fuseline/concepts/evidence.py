@@ -1,0 +1,168 @@
+"""Reads the values of `evidence`, `do` and labels, in every form that a user may give them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from fuseline.concepts.logarithms import tolerance
+from fuseline.concepts.tracing import untraced
+from fuseline.concepts.variables import Binary, Continuous, Discrete, Embedding, Variable
+
+Value = str | float | Sequence[Any] | Mapping[str, float] | Tensor | None
+Values = Mapping[str, Value]
+
+UNSEEN = -1
+
+
+@dataclass(frozen=True)
+class Given:
+    """What was said about one variable. A single row stands for all rows."""
+
+    value: Tensor
+    """Rows first. A row that says nothing holds ones for a discrete variable, and zero for a continuous one."""
+    present: Tensor
+    """Which rows say something."""
+    everywhere: bool
+    """Whether all rows do."""
+    known: bool
+    """Whether all rows name one state or number."""
+    position: int | None = None
+    """That of the state, if one name was given for all rows. Indexing with it is faster than with a tensor."""
+
+    def over(self, other: Tensor, own: Tensor | None = None) -> Tensor:
+        """This value, or `own` in its place, in the rows that say something, and `other` in the rest."""
+        return torch.where(self.present.unsqueeze(-1), self.value if own is None else own, other)
+
+
+def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool = False) -> Given:
+    """Probabilities must add up to one, unless they are a likelihood. `like` has the dtype and device to use."""
+    if isinstance(variable, Discrete):
+        return _discrete(variable, value, like, likelihood)
+    if isinstance(variable, Continuous):
+        return _continuous(variable, value, like)
+    if not isinstance(value, Tensor) or value.ndim == 0:
+        raise TypeError(f"{variable.name!r} takes a tensor with rows first, not {value!r}")
+    if isinstance(variable, Embedding) and variable.size is not None:
+        if math.prod(value.shape[1:]) != variable.size:
+            raise ValueError(f"{variable.name!r} takes {variable.size} numbers a row, not {list(value.shape)}")
+        value = value.reshape(value.shape[0], variable.size)
+    return Given(value, like.new_ones(1, dtype=torch.bool), everywhere=True, known=True)
+
+
+@untraced
+def _discrete(variable: Discrete, value: Any, like: Tensor, likelihood: bool) -> Given:
+    if isinstance(value, str):
+        position = variable.index(value)
+        one_hot = like.new_tensor([[state == value for state in variable.states]])
+        return Given(one_hot, like.new_ones(1, dtype=torch.bool), everywhere=True, known=True, position=position)
+    if isinstance(value, Mapping):
+        weights = {variable.index(state): weight for state, weight in value.items()}
+        if likelihood and len(weights) < len(variable.states):
+            raise ValueError(
+                f"soft evidence on {variable.name!r} needs a likelihood for each of {variable.states}, but has "
+                f"{dict(value)}; give 0 to rule a state out"
+            )
+        row = [
+            torch.as_tensor(weights.get(index, 0), dtype=like.dtype, device=like.device)
+            for index in range(len(variable.states))
+        ]
+        return _probabilities(variable, torch.atleast_2d(torch.stack(torch.broadcast_tensors(*row), -1)), likelihood)
+    if not isinstance(value, Tensor):
+        value = _tensor(variable, value, like)
+    value = value.to(like.device)
+    if not value.is_floating_point():
+        return _states(variable, value, like)
+    value = value.to(like.dtype)
+    if isinstance(variable, Binary) and (value.ndim < 2 or value.shape[1:] == (1,)):
+        value = torch.stack([1 - value.flatten(), value.flatten()], -1)
+    return _probabilities(variable, value, likelihood)
+
+
+def _tensor(variable: Discrete, value: Any, like: Tensor) -> Tensor:
+    """Python's and NumPy's values as a tensor of states' positions or of probabilities."""
+    if hasattr(value, "__array__") and numpy.asarray(value).dtype.kind in "biuf":
+        return torch.tensor(numpy.array(value))
+    rows = list(value) if hasattr(value, "__iter__") else [value]
+    if all(issubclass(kind, str | None) for kind in set(map(type, rows))):
+        positions = {state: UNSEEN if state is None else variable.index(state) for state in dict.fromkeys(rows)}
+        return torch.from_numpy(numpy.fromiter(map(positions.__getitem__, rows), numpy.int64, len(rows)))
+    if isinstance(variable, Binary) and all(row is None or isinstance(row, int | float) for row in rows):
+        return like.new_tensor([math.nan if row is None else row for row in rows])
+    # Among states named "1" to "5", the number 3 could be a name or a position.
+    odd = next(row for row in rows if not isinstance(row, str | None))
+    raise TypeError(
+        f"{variable.name!r} cannot take {odd!r}. Give a state's name such as {variable.states[-1]!r}, a list with a "
+        "name or None for each row, an integer tensor of positions, or a dict of probabilities by state"
+    )
+
+
+def _states(variable: Discrete, value: Tensor, like: Tensor) -> Given:
+    count = len(variable.states)
+    if value.dtype == torch.bool and not isinstance(variable, Binary):
+        raise TypeError(f"{variable.name!r} is not Binary, so True means none of {variable.states}; name the state")
+    positions = _column(variable, value).long()
+    lowest, highest = map(int, positions.aminmax()) if len(positions) else (0, 0)
+    if lowest < UNSEEN or highest >= count:
+        raise ValueError(
+            f"{variable.name!r} has no state at position {lowest if lowest < UNSEEN else highest}; give 0 to "
+            f"{count - 1} for {variable.states}, or {UNSEEN} for a row that says nothing"
+        )
+    absent = positions == UNSEEN
+    # Rows last in memory, as in a factor.
+    allowed = (positions == torch.arange(count, device=like.device).unsqueeze(-1)) | absent
+    return Given(allowed.to(like.dtype).T, ~absent, everywhere=lowest >= 0, known=lowest >= 0)
+
+
+def _probabilities(variable: Discrete, value: Tensor, likelihood: bool) -> Given:
+    if value.shape[1:] != (len(variable.states),):
+        raise ValueError(
+            f"probabilities for {variable.name!r} have the shape [rows, {len(variable.states)}], not "
+            f"{list(value.shape)}; positions of states go in an integer tensor"
+        )
+    absent = value.isnan().all(-1)
+    value = value.masked_fill(absent.unsqueeze(-1), 1)
+    total = value.sum(-1, keepdim=True)
+    slack = tolerance(value.dtype)
+    wrong = ~((value >= 0) & (value <= 1 + slack)).all(-1)
+    if not likelihood:
+        wrong |= ~absent & ((total[:, 0] - 1).abs() > slack)
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        raise ValueError(
+            f"{variable.name!r} takes probabilities from 0 to 1{'' if likelihood else ' that add up to 1'}, never "
+            f"logits, but row {row} has {value[row].tolist()}"
+        )
+    if not likelihood:
+        value = value / total.masked_fill(absent.unsqueeze(-1), 1)
+    return Given(value, ~absent, everywhere=not absent.any(), known=False)
+
+
+@untraced
+def _continuous(variable: Continuous, value: Any, like: Tensor) -> Given:
+    if isinstance(value, list | tuple):
+        value = [math.nan if row is None else row for row in value]
+    try:
+        numbers = _column(variable, torch.as_tensor(value, dtype=like.dtype, device=like.device))
+    except TypeError:
+        raise TypeError(
+            f"{variable.name!r} is continuous and takes numbers, with None or NaN for unseen, not {value!r}"
+        ) from None
+    if numbers.isinf().any():
+        raise ValueError(f"{variable.name!r} is infinite in row {int(numbers.isinf().nonzero()[0])}; NaN means unseen")
+    absent = numbers.isnan()
+    everywhere = not absent.any()
+    return Given(numbers.masked_fill(absent, 0).unsqueeze(-1), ~absent, everywhere, known=everywhere)
+
+
+def _column(variable: Variable, value: Tensor) -> Tensor:
+    if value.ndim > 1 and value.shape[1:] != (1,):
+        raise ValueError(
+            f"{variable.name!r} takes one value for each row, not a tensor of shape {list(value.shape)}; "
+            "probabilities of states go in a floating-point tensor"
+        )
+    return value.flatten()

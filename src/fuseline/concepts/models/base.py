@@ -1,0 +1,124 @@
+"""What all concept models have in common."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fuseline.concepts.answer import Answer
+from fuseline.concepts.engines.forward import require_chance, run_forward
+from fuseline.concepts.evidence import Values
+from fuseline.concepts.names import as_names
+from fuseline.concepts.network import Network, Node
+from fuseline.concepts.question import Question
+from fuseline.concepts.variables import Binary, Embedding, Variable
+
+INPUT, FEATURES = "input", "features"
+
+Variables = str | Variable | Iterable[str | Variable]
+"""A bare name stands for a binary variable."""
+
+
+class ConceptModel(nn.Module):
+    """A network in which a backbone turns the variable "input" into "features", and nodes predict from those.
+
+    `features` is how many numbers the backbone gives for a row. In training mode, `loss` lets a concept's children see
+    its label with the probability `teacher_forcing`. Any engine can be built on `model.network`.
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        features: int,
+        nodes: Iterable[Node],
+        tasks: str | Iterable[str],
+        *,
+        concept_weight: float = 1.0,
+        teacher_forcing: float = 0.0,
+    ) -> None:
+        super().__init__()
+        require_chance(teacher_forcing)
+        self.network = Network([Node(Embedding(INPUT)), Node(Embedding(FEATURES, features), INPUT, backbone), *nodes])
+        self.tasks = tuple(self.network.variable(name).name for name in as_names(tasks))
+        self.concepts = tuple(
+            name
+            for name, variable in self.network.variables.items()
+            if name not in self.tasks and not isinstance(variable, Embedding)
+        )
+        if not self.tasks or not self.concepts:
+            raise ValueError(f"a concept model needs concepts and tasks, but has {self.concepts} and {self.tasks}")
+        self.concept_weight, self.teacher_forcing = concept_weight, teacher_forcing
+
+    @property
+    def backbone(self) -> nn.Module:
+        """The module that `fuseline.compile` speeds up."""
+        return self.network.node(FEATURES).get_submodule("conditional")
+
+    def forward(self, x: Tensor | None, do: Values | None = None, *, labels: Values | None = None) -> Answer:
+        """Every concept and task, and with `labels` also `answer.loss`.
+
+        With `do={"features": ...}` the backbone does not run, and `x` may be None.
+        """
+        question = Question(self.network, self.concepts + self.tasks, {INPUT: x}, do, labels)
+        if labels is not None and not question.labels:
+            raise ValueError(f"the loss needs labels for some of {self.concepts + self.tasks}")
+        answer, values = run_forward(question, self.teacher_forcing if self.training else 0.0)
+        if labels is not None:
+            terms = [self._weight(name) * rows.mean() for name, rows in answer.log_likelihoods.items()]
+            answer.loss = self._penalty(question, values) - torch.stack(terms).sum()
+        return answer
+
+    def loss(self, x: Tensor, labels: Values) -> Tensor:
+        """The tasks' mean negative log-likelihood, plus `concept_weight` times the concepts'.
+
+        Labels take the forms of `do`. One that is missing, for a variable or in some rows, adds nothing.
+        """
+        loss: Tensor = self(x, labels=labels or {}).loss
+        return loss
+
+    def _weight(self, name: str) -> float:
+        return 1 / len(self.tasks) if name in self.tasks else self.concept_weight / len(self.concepts)
+
+    def _penalty(self, question: Question, values: Mapping[str, Tensor]) -> Tensor | float:
+        """What a model adds to the loss, given the value that each variable passed on."""
+        return 0.0
+
+    def _compute(self, names: Sequence[str], x: Tensor | None, do: Values | None = None) -> Answer:
+        return run_forward(Question(self.network, names, {INPUT: x}, do))[0]
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The features, with which `do` can spare the backbone in later calls."""
+        return self._compute([FEATURES], x)[FEATURES]
+
+
+def as_variables(variables: Variables) -> list[Variable]:
+    listed = [variables] if isinstance(variables, str | Variable) else list(variables)
+    for variable in listed:
+        if not isinstance(variable, str | Variable) or isinstance(variable, Embedding):
+            raise TypeError(
+                f"a concept or task is a name, Binary, Categorical, Ordinal or Continuous, not {variable!r}"
+            )
+    if not listed:
+        raise ValueError("a concept model needs at least one concept and one task")
+    return [Binary(variable) if isinstance(variable, str) else variable for variable in listed]
+
+
+def names_of(variables: Iterable[Variable]) -> list[str]:
+    return [variable.name for variable in variables]
+
+
+def linear_node(variable: Variable, parents: Sequence[Variable], hidden: int = 0) -> Node:
+    """A node that is linear in its parents, or has one hidden layer."""
+    inputs = sum(parent.width for parent in parents)
+    if hidden:
+        return Node(variable, names_of(parents), perceptron(inputs, hidden, variable.outputs))
+    return Node(variable, names_of(parents), nn.Linear(inputs, variable.outputs))
+
+
+def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.LeakyReLU(), nn.Linear(hidden, outputs))
+
+
+def feature_layer(name: str, features: int, size: int) -> Node:
+    """An embedding of the backbone's features."""
+    return Node(Embedding(name, size), FEATURES, nn.Sequential(nn.Linear(features, size), nn.LeakyReLU()))
