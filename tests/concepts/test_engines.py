@@ -233,4 +233,5 @@ def test_all_engines_that_take_it_give_evidence_one_meaning(networks):
 @pytest.mark.parametrize("kind", [ExactInference, ForwardInference, AncestralInference])
 def test_nan_from_a_module_reaches_its_row_alone(neural, kind):
     x = torch.tensor([[0, 1, 2], [0, math.nan, 2]]).double()
-    assert kind(neural)("y", {"x": x})["y"].isnan().all(1).tolist() == [False, True]
+    answer = kind(neural)("y", {"x": x})
+    assert answer["y"].isnan().all(1).tolist() == [False, True] and answer.likeliest("y")[1] is None

@@ -44,9 +44,11 @@ class Answer(Mapping[str, Tensor]):
         """The probability of one state in each row."""
         return self[name][:, self._discrete(name).index(state)]
 
-    def likeliest(self, name: str) -> list[str]:
-        """The name of the most probable state in each row."""
-        return [self._discrete(name).states[index] for index in self[name].argmax(-1).tolist()]
+    def likeliest(self, name: str) -> list[str | None]:
+        """The name of the most probable state in each row, or None where the row is NaN."""
+        chances, positions = self[name].max(-1)
+        states = [*self._discrete(name).states, None]
+        return [states[position] for position in positions.masked_fill(chances.isnan(), -1).tolist()]
 
     def _discrete(self, name: str) -> Discrete:
         variable = self.variables[name]

@@ -90,7 +90,8 @@ class Factorization:
         node = self.network.node(name)
         # The first axis of a weight matrix is the width of its layer.
         layers = sum(len(weight) for weight in node.parameters() if weight.ndim > 1)
-        numbers = ACTIVATION_COPIES * (layers + node.variable.outputs)
+        tables = sum(module.logits.numel() for module in node.modules() if isinstance(module, Table))
+        numbers = ACTIVATION_COPIES * (layers + node.variable.outputs) + tables
         for parent in node.parents:
             variable = self.network.variables[parent]
             width = math.prod(self.known[parent].shape[1:]) if parent in self.known else variable.width
@@ -108,8 +109,10 @@ class Factorization:
         if seen is not None and not isinstance(self.network.variables[name], Discrete):
             return self._unfold(name, masked_log_density(self._tabulate(name), seen.value, seen.present))
         table = self.conditionals[name]
-        if isinstance(table, Table) and name not in self.question.do:
+        if isinstance(table, Table) and not self.question.is_set(name):
             logs = self._select(table.log_probabilities, (*self.network.parents(name), name))
+            if setting := self.question.do.get(name):
+                logs = torch.where(setting.present, self._own_state(name, log(setting.value).T), logs)
         else:
             logs = self._own_state(name, self._unfold(name, self._tabulate(name).transpose(1, 2)))
         return logs if seen is None or seen.known else logs + self._own_state(name, log(seen.value).T.contiguous())
@@ -121,7 +124,8 @@ class Factorization:
     def _select(self, table: Tensor, family: Scope) -> Tensor:
         """Trades the axes of the known variables for one axis of rows."""
         if any(name in self._positions for name in family):
-            table = table[tuple(self._positions.get(name, slice(None)) for name in family)]
+            index: list[int | slice] = [self._positions.get(name, slice(None)) for name in family]
+            table = table[tuple(index)]
             family = tuple(name for name in family if name not in self._positions)
         known = [axis for axis, name in enumerate(family) if name in self.known]
         if not known:

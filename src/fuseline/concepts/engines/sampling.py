@@ -13,7 +13,7 @@ from torch.nn import functional
 from fuseline.concepts.answer import Answer
 from fuseline.concepts.engines.base import BaseInference, require_positive, require_possible
 from fuseline.concepts.engines.sweep import require_downstream, sweep
-from fuseline.concepts.evidence import Values
+from fuseline.concepts.evidence import UNSEEN, Values
 from fuseline.concepts.logarithms import log, normalize
 from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
@@ -136,8 +136,10 @@ class AncestralInference(Sampler):
                 variable, value = self.network.variables[name], values[name]
                 if isinstance(variable, Embedding):
                     drawn.append(value.expand(*log_weight.shape, *value.shape[2:]))
+                elif isinstance(variable, Discrete):
+                    drawn.append(value.argmax(-1).masked_fill(value[..., 0].isnan(), UNSEEN))
                 else:
-                    drawn.append(value.argmax(-1) if isinstance(variable, Discrete) else value[..., 0])
+                    drawn.append(value[..., 0])
         return {name: torch.cat(drawn) for name, drawn in parts.items()}
 
 
