@@ -1,13 +1,15 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 import fuseline
 from fuseline.cli import application
-from fuseline.demo.training import DemoResult
+from fuseline.concepts.curves import InterventionCurve
+from fuseline.demo.run import Case, DemoResult, Options, Reading
 from fuseline.perf.machine import current_machine
 
 MODELS = """
@@ -83,12 +85,34 @@ def test_bench_names_bad_input(arguments, message):
     assert message in " ".join(re.sub(r"\x1b\[[\d;]*m|│", "", result.output).split())
 
 
-def test_demo_shows_the_credit_the_score_and_the_times(monkeypatch):
-    outcome = DemoResult(3000, 800, 0.8765, {"Fuseline": 0.1, "PyTorch": 0.25})
-    monkeypatch.setattr(sys.modules["fuseline.cli.demo"], "run_demo", lambda *_: outcome)
-    printed = " ".join(run("demo").output.split())
-    assert all(text in printed for text in ("CC BY 3.0", "Not for clinical use", "AUC: 0.876", "250 ms", "2.5×"))
-    assert json.loads(run("demo --json").stdout)["auc"] == 0.8765
+def test_demo_shows_the_credit_a_nodule_the_scores_and_the_times(monkeypatch, tmp_path):
+    case = Case(7, True, 0.31, 0.82, "size", [Reading("size", "5-6 mm", 0.6, "8-10 mm", 0.55)])
+    curve = InterventionCurve("auc", {"random": [0.8765, 0.9312]})
+    outcome, asked = DemoResult(3000, 800, case, curve, {"Fuseline": 0.1, "PyTorch": 0.25}), []
+    monkeypatch.setattr(sys.modules["fuseline.cli.demo"], "run_demo", lambda *given: asked.append(given[2]) or outcome)
+    printed = " ".join(run("demo --plot curve.svg").output.split())
+    expected = [
+        "CC BY 3.0",
+        "Not for clinical use",
+        "risk of 31%",
+        "5-6 mm (60%)",
+        "55%",
+        "AUC: 0.876",
+        "0.931",
+        "2.5×",
+    ]
+    assert [text for text in expected if text not in printed] == []
+    assert "<polyline" in (tmp_path / "curve.svg").read_text()
+    (tmp_path / "old").touch()
+    assert json.loads(run("demo --json --resume old --nodule 7").stdout)["curve"]["scores"] == curve.scores
+    assert asked == [Options(save=Path("fuseline-demo.safetensors")), Options(None, 0, 7, Path("old"), Path("old"))]
+
+
+@pytest.mark.parametrize("options", ["--nodule 9999", "--resume absent", "--resume my_models.py", "--save absent/x"])
+def test_demo_refuses_bad_options_before_it_trains(options, tmp_path):
+    result = run(f"demo {options}")
+    assert result.exit_code == 2 and "Epoch" not in result.output
+    assert (tmp_path / "my_models.py").read_text() == MODELS
 
 
 def test_explain_prints_a_table_or_json_and_writes_a_page(tmp_path):

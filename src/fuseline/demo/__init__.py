@@ -1,1 +1,1 @@
-"""The example behind `fuseline demo`: suspicious lung nodules told from harmless ones by their shape."""
+"""The example behind `fuseline demo`: a concept model that tells suspicious lung nodules from harmless ones."""

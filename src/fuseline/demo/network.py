@@ -1,10 +1,12 @@
-"""A small 3D residual network."""
+"""A concept bottleneck on a small 3D residual network."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from fuseline.concepts import ConceptBottleneck
+from fuseline.demo.nodules import CONCEPTS, SUSPICIOUS
 from fuseline.nn import FusedBatchNorm3d
 
 Norm = Callable[[int], nn.Module]
@@ -35,15 +37,15 @@ class Block(nn.Module):
         return result
 
 
-def nodule_network(norm: Norm = FusedBatchNorm3d) -> nn.Module:
-    """From masks of shape (N, 1, 32, 32, 32) to a logit for each."""
-    return nn.Sequential(
+def nodule_model(norm: Norm = FusedBatchNorm3d) -> ConceptBottleneck:
+    """From masks of shape (N, 1, 32, 32, 32) through the concepts to whether each nodule is suspicious."""
+    backbone = nn.Sequential(
         nn.Conv3d(1, 32, 3, 2, 1, bias=False),
         norm(32),
         Block(32, 32, 1, norm),
         Block(32, 64, 2, norm),
         nn.AdaptiveAvgPool3d(1),
         nn.Flatten(),
-        nn.Linear(64, 1),
-        nn.Flatten(0),
     )
+    # Half the time the risk is learned from a true concept, so that it serves with and without corrections.
+    return ConceptBottleneck(backbone, 64, CONCEPTS, SUSPICIOUS, teacher_forcing=0.5)

@@ -1,68 +1,91 @@
-"""Trains the network, scores it on held-out patients, and times its step beside plain PyTorch's."""
+"""Trains the model, with a record after each epoch, and times its step beside plain PyTorch's."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from fuseline.compiler.frontend.in_place import compile
-from fuseline.demo.network import PlainNorm, nodule_network
+from fuseline import record
+from fuseline.concepts import ConceptModel
+from fuseline.demo.network import PlainNorm, nodule_model
 from fuseline.demo.nodules import Nodules
 from fuseline.tools.timing import Track, race
 
 BATCH = 32
-LEARNING_RATE = 3e-3
+EPOCHS = 3
+LEARNING_RATES = (3e-3, 3e-2)
+"""At their peak, for the backbone and for the few weights after it, which have further to go."""
+WARM_UP = 0.3
 TIMED_STEPS = 7
 
 
-@dataclass(frozen=True)
-class DemoResult:
-    training_nodules: int
-    held_out_nodules: int
-    auc: float
-    step_seconds: dict[str, float]
+@dataclass
+class Progress:
+    epochs: int
+    finished: int = 0
 
 
-def run_demo(training: Nodules, held_out: Nodules, epochs: int, seed: int, track: Track) -> DemoResult:
-    torch.manual_seed(seed)
-    model = compile(nodule_network())
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    # Every batch is full, so the kernels are planned once.
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(training)).split(BATCH) if len(rows) == BATCH]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=len(batches))
-    for rows in track(batches, "Training"):
-        mirrored = [axis for axis in (2, 3, 4) if torch.rand(()) < 0.5]
-        _step(model, optimizer, training.volumes(rows).flip(mirrored), training.suspicious[rows])
-        schedule.step()
+def make_optimizer(model: ConceptModel) -> torch.optim.Optimizer:
+    backbone = list(model.backbone.parameters())
+    heads = [weight for weight in model.parameters() if weight not in set(backbone)]
+    return torch.optim.Adam([{"params": backbone}, {"params": heads}], fused=True)
 
-    model.eval()
-    with torch.no_grad():
-        chunks = track(torch.arange(len(held_out)).split(BATCH), "Scoring held-out patients")
-        scores = torch.cat([model(held_out.volumes(rows)) for rows in chunks])
-    auc = area_under_curve(scores, held_out.suspicious)
 
-    x, target = training.volumes(batches[0]), training.suspicious[batches[0]]
-    steps = {"Fuseline": partial(_step, model.train(), optimizer, x, target)}
+def resume(path: Path, model: ConceptModel, optimizer: torch.optim.Optimizer) -> Progress:
+    extra = record.load(path, model=model, optimizer=optimizer)
+    try:
+        return Progress(**extra)
+    except TypeError:
+        raise record.RecordError(
+            f"{path} does not say how far training got; give a record that the demo saved"
+        ) from None
+
+
+def train(
+    model: ConceptModel,
+    optimizer: torch.optim.Optimizer,
+    nodules: Nodules,
+    progress: Progress,
+    path: Path | None,
+    track: Track,
+) -> None:
+    """Runs the epochs that are left. A record holds the random generator too, so a resumed run goes on unchanged."""
+    model.train()
+    while progress.finished < progress.epochs:
+        # Every batch is full, so the kernels are planned once.
+        batches = [rows for rows in torch.randperm(len(nodules)).split(BATCH) if len(rows) == BATCH]
+        for step, rows in enumerate(track(batches, f"Epoch {progress.finished + 1} of {progress.epochs}")):
+            share = _rate_share((progress.finished + (step + 0.5) / len(batches)) / progress.epochs)
+            for group, peak in zip(optimizer.param_groups, LEARNING_RATES, strict=True):
+                group["lr"] = share * peak
+            batch, mirrored = nodules[rows], [axis for axis in (2, 3, 4) if torch.rand(()) < 0.5]
+            _step(model, optimizer, batch.volumes().flip(mirrored), batch.labels)
+        progress.finished += 1
+        if path:
+            record.save(path, model=model, optimizer=optimizer, extra=asdict(progress))
+
+
+def _rate_share(elapsed: float) -> float:
+    """Up and down again, in two half cosines. It has no state, so a resumed run may have more epochs than it had."""
+    height = elapsed / WARM_UP if elapsed < WARM_UP else (1 - elapsed) / (1 - WARM_UP)
+    return (1 - math.cos(math.pi * height)) / 2
+
+
+def time_steps(model: ConceptModel, batch: Nodules, track: Track) -> dict[str, float]:
+    """The median seconds of a training step. It goes on training the model."""
+    x = batch.volumes()
+    steps = {"Fuseline": partial(_step, model.train(), make_optimizer(model), x, batch.labels)}
     for name, layout in (("PyTorch", torch.contiguous_format), ("PyTorch, channels-last", torch.channels_last_3d)):
-        plain = nodule_network(PlainNorm).to(memory_format=layout)  # type: ignore[call-overload]
+        plain = nodule_model(PlainNorm).to(memory_format=layout)  # type: ignore[call-overload]
         plain.load_state_dict(model.state_dict())
-        steps[name] = partial(
-            _step, plain, torch.optim.Adam(plain.parameters(), fused=True), x.to(memory_format=layout), target
-        )
-    return DemoResult(
-        len(training), len(held_out), auc, race(steps, track(range(TIMED_STEPS), "Timing beside PyTorch"))
-    )
+        steps[name] = partial(_step, plain, make_optimizer(plain), x.to(memory_format=layout), batch.labels)
+    return race(steps, track(range(TIMED_STEPS), "Timing beside PyTorch"))
 
 
-def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, target: Tensor) -> None:
+def _step(model: ConceptModel, optimizer: torch.optim.Optimizer, x: Tensor, labels: dict[str, Tensor]) -> None:
     optimizer.zero_grad()
-    functional.binary_cross_entropy_with_logits(model(x), target).backward()
+    model.loss(x, labels).backward()
     optimizer.step()
-
-
-def area_under_curve(scores: Tensor, labels: Tensor) -> float:
-    """The chance that a positive case scores above a negative one; a tie counts half."""
-    differences = scores[labels == 1, None] - scores[labels == 0]
-    return float((differences.sign().double().mean() + 1) / 2)
