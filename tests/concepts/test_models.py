@@ -40,7 +40,7 @@ def quadrants(rows, task=torch.logical_and):
     return x, {"left": x[:, 0] < 0, "up": x[:, 1] > 0, "both": task(x[:, 0] < 0, x[:, 1] > 0)}
 
 
-def trained(model, task=torch.logical_and, steps=80):
+def trained(model, task=torch.logical_and, steps=120):
     optimizer = torch.optim.Adam(model.parameters(), 0.03, fused=True)
     for _ in range(steps):
         optimizer.zero_grad()

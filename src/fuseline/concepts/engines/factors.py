@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -42,9 +43,7 @@ class Factorization:
         givens = [*question.do.items(), *question.evidence.items()]
         known = {name: given for name, given in givens if given.known}
         self.known = {name: given.value for name, given in known.items()}
-        self._positions: dict[str, int | slice] = {
-            name: given.position for name, given in known.items() if given.position is not None
-        }
+        self._positions = {name: given.position for name, given in known.items() if given.position is not None}
         self.sizes = {
             name: len(variable.states)
             for name in question.order
@@ -131,7 +130,8 @@ class Factorization:
         if not known:
             return table.unsqueeze(-1)
         table = table.movedim(known, list(range(-len(known), 0)))
-        return table[(..., *(self.known[family[axis]].argmax(-1) for axis in known))]
+        states: list[Tensor | EllipsisType] = [..., *(self.known[family[axis]].argmax(-1) for axis in known)]
+        return table[tuple(states)]
 
     def _unfold(self, name: str, worlds: Tensor) -> Tensor:
         return worlds.reshape(*(self.sizes[source] for source in self.sources[name]), *worlds.shape[1:])
