@@ -39,6 +39,7 @@ DAMAGED = "the file is damaged; use another copy or an earlier checkpoint"
 _METADATA, _HEADER_CHECKSUM, _TENSOR_CHECKSUMS = "__metadata__", "fuseline.header", "fuseline.checksums"
 _CHECKSUM_AT = 8 + len(f'{{"{_METADATA}":{{"{_HEADER_CHECKSUM}":"')
 _BLANK = "0" * 8
+_LINE_BYTES = 64
 _MOST_HEADER_BYTES = 100_000_000
 _ROW_WORDS, _BLOCK_BYTES = 512, 1 << 19
 
@@ -49,6 +50,10 @@ class Outline:
 
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
 
 
 def bytes_of(tensor: Tensor) -> NDArray[numpy.uint8]:
@@ -91,18 +96,18 @@ def write_container(
     """Holds one of `tensors` at a time. They may come in any order."""
     entries: dict[str, Any] = {}
     end = 0
-    # Widest first, which aligns every tensor with no gaps, as the format allows none.
-    for name, outline in sorted(outlines.items(), key=lambda entry: -entry[1].dtype.itemsize):
+    # The format allows no gaps, so the order must align tensors: those of whole cache lines, then the widest first.
+    for name, outline in sorted(outlines.items(), key=lambda e: (e[1].nbytes % _LINE_BYTES > 0, -e[1].dtype.itemsize)):
         if outline.dtype not in DTYPE_NAMES:
             raise RecordError(f"{name} is {dtype_name(outline.dtype)}, which safetensors lacks; cast or view it first")
-        start, end = end, end + torch.Size(outline.shape).numel() * outline.dtype.itemsize
+        start, end = end, end + outline.nbytes
         entries[name] = {"dtype": DTYPE_NAMES[outline.dtype], "shape": outline.shape, "data_offsets": [start, end]}
     sums = dict.fromkeys(entries, _BLANK)
 
     def header() -> bytearray:
         ours = {_HEADER_CHECKSUM: _BLANK, _TENSOR_CHECKSUMS: "".join(sums.values())} if checksums else {}
         text = json.dumps({_METADATA: {**ours, **metadata}, **entries}, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        text += b" " * (-(8 + len(text)) % _LINE_BYTES)
         result = bytearray(len(text).to_bytes(8, "little") + text)
         if checksums:
             result[_CHECKSUM_AT : _CHECKSUM_AT + 8] = b"%08x" % zlib.crc32(result)
@@ -183,7 +188,9 @@ class Container:
             raise RecordError(f"the checksum of its header is wrong; {DAMAGED}")
 
     def _verify_tensors(self, spans: Mapping[str, list[int]]) -> None:
-        buffer, stated = numpy.empty(_BLOCK_BYTES, numpy.uint8), self.metadata.get(_TENSOR_CHECKSUMS, "")
+        # PyTorch's memory starts on a cache line, and NumPy's need not.
+        buffer = torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu").numpy()
+        stated = self.metadata.get(_TENSOR_CHECKSUMS, "")
         for number, (name, (start, end)) in enumerate(spans.items()):
             running = 0
             for offset in range(start, end, _BLOCK_BYTES):
