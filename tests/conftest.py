@@ -61,13 +61,30 @@ def triton(monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         torch.set_default_device("cuda")
     else:
-        from triton.runtime.interpreter import interpreter_builder as builder
+        from triton.runtime import interpreter
 
         monkeypatch.setenv("FUSELINE_TARGET", "sm_90")
         # It spends two fifths of its time on overflow checks whose results it then ignores.
+        builder = interpreter.interpreter_builder
         monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        monkeypatch.setattr(interpreter, "_patch_lang", _once_in_each_launch(interpreter._patch_lang))
     yield
     torch.set_default_device(None)
+
+
+def _once_in_each_launch(patch_language):
+    """The interpreter searches Triton's whole language anew at each call of a function like `tl.sum`."""
+    patched = set()
+
+    def patch(function):
+        if not function.__module__ or not function.__module__.startswith("triton."):
+            patched.clear()
+        elif function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
+
+    return patch
 
 
 @pytest.fixture(params=["cpu", "triton"])

@@ -1,6 +1,6 @@
 """Fuseline makes convolutional networks, above all 3D ones, train and run faster on a CPU."""
 
-from fuseline import nn, perf
+from fuseline import nn, perf, record
 from fuseline.compiler.frontend.in_place import compile, uncompile
 from fuseline.tools.explain import explain
 from fuseline.tools.memory import empty_cache
@@ -8,4 +8,4 @@ from fuseline.tools.predict import predict
 from fuseline.tools.verify import verify
 from fuseline.version import VERSION as __version__
 
-__all__ = ["__version__", "compile", "empty_cache", "explain", "nn", "perf", "predict", "uncompile", "verify"]
+__all__ = ["__version__", "compile", "empty_cache", "explain", "nn", "perf", "predict", "record", "uncompile", "verify"]

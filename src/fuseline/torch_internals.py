@@ -7,6 +7,7 @@ import ast
 import logging
 import os
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -14,12 +15,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
@@ -27,8 +31,15 @@ Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 # Each input shape, mode and thread count is a recompilation. Past this many, Dynamo runs the model as it is.
 RECOMPILE_LIMIT = 64
 
+TRACED_PAD = torch._C._nn.pad
+"""What Dynamo's graph calls for `functional.pad`."""
+
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+
+
+def tree_leaves_with_paths(tree: Any) -> list[tuple[str, Any]]:
+    return [(_pytree.keystr(path), leaf) for path, leaf in _pytree.tree_leaves_with_path(tree)]
 
 
 @dataclass(frozen=True)
@@ -149,8 +160,15 @@ def capturing() -> Iterator[Capture]:
     load_tracer()
     token = _capture.set(capture := Capture())
     try:
-        # Without guards on hooks, one that is registered after the first call would never fire.
-        with config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False):
+        with config.patch(
+            recompile_limit=RECOMPILE_LIMIT,
+            # Without guards on hooks, one that is registered after the first call would never fire.
+            skip_nnmodule_hook_guards=False,
+            # PyTorch 2.11 would not notice a frozen layer thawing.
+            use_recursive_dict_tags_for_guards=False,
+            # Dynamo would cut the graph at each of DistributedDataParallel's buckets, and with it our fusions.
+            optimize_ddp=False,
+        ):
             yield capture
     finally:
         _capture.reset(token)
@@ -278,3 +296,46 @@ def needs_plain_operators() -> bool:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether `torch.func` or forward-mode differentiation follows it, which they cannot through a custom operator."""
     return torch._C._are_functorch_transforms_active() or torch._unpack_dual(tensor, 0)[1] is not None
+
+
+def is_global(value: object) -> bool:
+    """Without importing DTensor, of which there can be none until somebody has."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def is_opaque(example: object) -> bool:
+    """Whether it stands for an object that a traced graph only hands on."""
+    from torch._library.fake_class_registry import FakeScriptObject
+
+    return isinstance(example, FakeScriptObject)
+
+
+def piece_of(tensor: "DTensor") -> torch.Tensor:
+    return tensor._local_tensor
+
+
+def global_tensor(piece: torch.Tensor, mesh: Any, sbp: Any, shape: Sequence[int], strides: Sequence[int]) -> "DTensor":
+    """`DTensor.from_local` without autograd, which is out of reach inside an operator."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, sbp, TensorMeta(torch.Size(shape), tuple(strides), piece.dtype))
+    return DTensor(piece, spec, requires_grad=False)
+
+
+def global_operator_handlers() -> dict[Any, Any]:
+    """DTensor calls these, with (operator, arguments, keywords), in place of its own rules."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs it at the end of the backward pass that is under way."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def with_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> AbstractContextManager[Any]:
+    """What `functional_call` does, without the call, which would fire the module's hooks a second time."""
+    return torch.nn.utils.stateless._reparametrize_module(module, state)

@@ -19,6 +19,8 @@ Shape = tuple[int, ...]
 
 BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 RANK = 5
+OPAQUE = torch.bits8
+"""The dtype of what is no tensor and is only passed along, such as the mesh of a global tensor."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 They differ only in which moments are merged, which a `Scope` says.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fuseline.ir.builder import Builder
@@ -29,11 +30,13 @@ class Statistics:
 
 def measure(builder: Builder, x: Value, scope: Scope, epsilon: float) -> Statistics:
     mean, variance, _ = builder.reduce(Statistic.MOMENTS, x, scope.over_batch, scope.group)
-    return Statistics(mean, _inverse_deviation(builder, variance, epsilon), scope)
+    return from_moments(builder, mean, variance, epsilon, scope)
 
 
-def from_running(builder: Builder, mean: Value, variance: Value, epsilon: float) -> Statistics:
-    return Statistics(mean, _inverse_deviation(builder, variance, epsilon), None)
+def from_moments(
+    builder: Builder, mean: Value, variance: Value, epsilon: float, scope: Scope | None = None
+) -> Statistics:
+    return Statistics(mean, builder.apply(Function.RSQRT, builder.add(variance, epsilon)), scope)
 
 
 def batch_moments(builder: Builder, x: Value) -> tuple[Value, Value]:
@@ -75,8 +78,23 @@ def gradients(
     return builder.multiply_add(gradient, scale, through_statistics), weight_gradient, bias_gradient
 
 
-def _inverse_deviation(builder: Builder, variance: Value, epsilon: float) -> Value:
-    return builder.apply(Function.RSQRT, builder.add(variance, epsilon))
+def input_gradient(
+    builder: Builder,
+    gradient: Value,
+    x: Value,
+    statistics: Statistics,
+    weight: Value | None,
+    sums: Sequence[Value],
+    count: int,
+) -> Value:
+    """For a batch of which `x` is only a part, from the weight's and the bias's gradients over all `count` numbers."""
+    (weight_gradient, bias_gradient), scale = sums, _scale(builder, statistics, weight)
+    share = builder.multiply(scale, -1 / count)
+    slope = builder.multiply(builder.multiply(weight_gradient, statistics.inverse_deviation), share)
+    shift = builder.multiply(bias_gradient, share)
+    return builder.multiply_add(
+        gradient, scale, builder.multiply_add(builder.subtract(x, statistics.mean), slope, shift)
+    )
 
 
 def _scale(builder: Builder, statistics: Statistics, weight: Value | None) -> Value:

@@ -1,5 +1,6 @@
 """Layers that run Fuseline's kernels in plain eager code, and fuse with their neighbours in a compiled model."""
 
 from fuseline.nn.batch_norm import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
+from fuseline.nn.module import Module
 
-__all__ = ["FusedBatchNorm1d", "FusedBatchNorm2d", "FusedBatchNorm3d"]
+__all__ = ["FusedBatchNorm1d", "FusedBatchNorm2d", "FusedBatchNorm3d", "Module"]

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fuseline import torch_internals
 from fuseline.nn.batch_norm_kernels import fused_batch_norm
+from fuseline.nn.module import Module
 
 
 # It must not be a BatchNorm: `convert_sync_batchnorm` would swap it for one and drop the ReLU.
-class _FusedBatchNorm(nn.Module):
+class _FusedBatchNorm(Module):
     _ranks: ClassVar[tuple[int, ...]]
 
     weight: nn.Parameter | None
@@ -68,7 +70,10 @@ class _FusedBatchNorm(nn.Module):
             mean = variance = None
 
         running = (None, None) if measures else (mean, variance)
-        fused = fused_batch_norm(x, addend, self.weight, self.bias, *running, self.eps)
+        with_kernels: Any = fused_batch_norm
+        if not torch_internals.needs_plain_operators() and torch_internals.is_global(x):
+            from fuseline.nn.batch_norm_global import global_fused_batch_norm as with_kernels
+        fused = with_kernels(x, addend, self.weight, self.bias, *running, self.eps)
         result, moments = fused or self._with_plain_operators(x, addend, mean, variance, measures)
         if updates and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)

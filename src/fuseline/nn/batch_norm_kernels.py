@@ -1,5 +1,6 @@
 """The fused layer outside a compiled model: the compiler's own path on a small graph, with no tracing."""
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from fuseline.compiler.driver import (
 )
 from fuseline.ir import activations, normalization
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import Graph, Shape, Value
+from fuseline.ir.graph import CHANNEL, External, Graph, Shape, Statistic, Value
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
 from fuseline.perf.machine import Machine
 
@@ -29,6 +30,16 @@ class _Operand(NamedTuple):
     needs_gradient: bool
 
 
+class AcrossRanks(NamedTuple):
+    """How the statistics of this rank's samples become those of the whole batch."""
+
+    merge_moments: Callable[..., Any]
+    merge_sums: Callable[..., Any]
+    ranks: str
+    numbers: int
+    """In each channel, on all ranks."""
+
+
 def fused_batch_norm(
     x: Tensor,
     addend: Tensor | None,
@@ -37,6 +48,7 @@ def fused_batch_norm(
     mean: Tensor | None,
     variance: Tensor | None,
     epsilon: float,
+    across: AcrossRanks | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
     """Without `mean` and `variance` it uses the batch's, and also returns that mean and the unbiased variance.
 
@@ -53,7 +65,7 @@ def fused_batch_norm(
         None if t is None else _Operand(tuple(t.shape), t.stride(), t.dtype, learning and t.requires_grad)
         for t in tensors
     )
-    if (compiled := _compile(operands, epsilon, options)) is None:
+    if (compiled := _compile(operands, epsilon, across, options)) is None:
         return None
     result, *moments = _Call.apply(compiled, *given)  # type: ignore[no-untyped-call]
     return result, tuple(moments)
@@ -70,17 +82,24 @@ def _fits(tensor: Tensor, shape: torch.Size, machine: Machine) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Options) -> CompiledGraph | None:
+def _compile(
+    operands: tuple[_Operand | None, ...], epsilon: float, across: AcrossRanks | None, options: Options
+) -> CompiledGraph | None:
     builder = Builder()
     inputs = [builder.tensor(o.shape, o.strides, o.dtype) if o else None for o in operands]
     x, addend, weight, bias, mean, variance = (builder.field(tensor) if tensor else None for tensor in inputs)
     assert x is not None and inputs[0] is not None
 
     if mean and variance:
-        statistics, moments = normalization.from_running(builder, mean, variance, epsilon), []
+        statistics, moments = normalization.from_moments(builder, mean, variance, epsilon), []
     else:
-        statistics = normalization.measure(builder, x, normalization.BATCH_SCOPE, epsilon)
-        moments = [builder.export(m, x.shape[1:2], (1,)) for m in normalization.batch_moments(builder, x)]
+        measured: Sequence[Value] = builder.reduce(Statistic.MOMENTS, x, over_batch=True)
+        if across:
+            count = x.elements // x.shape[CHANNEL]
+            measured = _collective(builder, across.merge_moments, measured[:2], 3, count, across.ranks)
+        mean, variance, unbiased = measured
+        statistics = normalization.from_moments(builder, mean, variance, epsilon, normalization.BATCH_SCOPE)
+        moments = [builder.export(moment, x.shape[1:2], (1,)) for moment in (mean, unbiased)]
     normalized = normalization.normalize(builder, x, statistics, weight, bias)
     dtype = torch.promote_types(x.dtype, (addend or x).dtype)
     activated = builder.cast(
@@ -91,7 +110,12 @@ def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Opt
     builder.backward = True
     incoming = builder.tensor(result.shape, strides, dtype)
     opened = activations.relu_gradient(builder, builder.field(incoming), activated)
-    x_gradient, weight_gradient, bias_gradient = normalization.gradients(builder, opened, x, statistics, weight)
+    if across:
+        _, *sums = normalization.gradients(builder, opened, x, statistics, weight)
+        weight_gradient, bias_gradient = merged = _collective(builder, across.merge_sums, sums, 2, across.ranks)
+        x_gradient = normalization.input_gradient(builder, opened, x, statistics, weight, merged, across.numbers)
+    else:
+        x_gradient, weight_gradient, bias_gradient = normalization.gradients(builder, opened, x, statistics, weight)
     fields = (x_gradient, opened, weight_gradient, bias_gradient, None, None)
     gradients = tuple(
         builder.export(builder.cast(field, tensor.dtype), tensor.shape, _dense_like(tensor))
@@ -108,6 +132,16 @@ def _compile(operands: tuple[_Operand | None, ...], epsilon: float, options: Opt
         return compile_graph(graph, options)
     except NoKernelsError:
         return None
+
+
+def _collective(
+    builder: Builder, merge: Callable[..., Any], vectors: Sequence[Value], results: int, *constants: Any
+) -> list[Value]:
+    shape = vectors[0].shape[1:2]
+    merged = [builder.tensor(shape, (1,)) for _ in range(results)]
+    operation = External("collective", "it needs the other ranks", lambda *own: merge(*own, *constants))
+    builder.external(operation, [builder.export(vector, shape, (1,)) for vector in vectors], merged)
+    return [builder.field(vector) for vector in merged]
 
 
 def _result_strides(x: Value) -> Shape:

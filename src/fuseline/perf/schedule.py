@@ -57,7 +57,9 @@ class Space:
             return Schedule(self.tile, (*box[:-1], round_up(box[-1], run)), (1, 1, 1, run), 1, block, block)
         # Beside the sums: a register for each column, and some to broadcast into. LLVM loads several rows ahead, and
         # spills if the sums take more than three quarters of all.
-        most_rows = min(target.registers - vectors - 1, target.registers * 3 // 4) // vectors
+        # For ARM it loads the next step's columns ahead too.
+        beside = (vectors + 1) * (2 if target.name == "neon" else 1)
+        most_rows = min(target.registers - beside, target.registers * 3 // 4) // vectors
         if self.gradient:
             rows = _gradient_rows(tuple(axis.taps for axis in self.cuts), channels, most_rows, target.lanes)
         else:

@@ -115,7 +115,9 @@ def _prepared(
             continue
         dtype, target = saved.dtypes.get(name, {}).get(key, parameter.dtype), live.get(key)
         if value.shape != parameter.shape:
-            target = torch.empty(value.shape, dtype=dtype, device=parameter.device)
+            # Factors are global if their parameter is, and single numbers never are.
+            like = parameter if value.dim() else torch.empty((), device=parameter.device)
+            target = like.new_empty(value.shape, dtype=dtype)
         elif isinstance(target, Tensor) and _layout(target) == _layout(parameter) and target.dtype == dtype:
             changes.guard_tensors([target])
         else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fuseline import torch_internals
 from fuseline.record.container import Container
 from fuseline.record.errors import RecordError
 from fuseline.record.precision import check_range
@@ -33,7 +34,12 @@ def fill(target: Tensor, stored: Tensor, source: Container | None = None) -> Non
     if source and source.read_into(target, stored):
         return
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(stored)
+        if torch_internals.is_global(target) and not torch_internals.is_global(stored):
+            from fuseline.record import ranks
+
+            ranks.fill_own_piece(target, stored)
+        else:
+            target.copy_(stored)
     if source:
         source.release()
 

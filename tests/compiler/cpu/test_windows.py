@@ -150,6 +150,13 @@ def test_nearest_interpolation_by_a_scale_that_keeps_the_size():
     assert result.flatten().tolist() == [2, 4]
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("axes", [2, 3])
+def test_padding_keeps_channels_last_as_in_eager(axes, mode):
+    x = channels_last(torch.randn(2, 5, *[4] * axes))
+    assert_matches_float64(Function(lambda _, x: functional.pad(x, [1, 2] * axes, mode)), x)
+
+
 def test_interpolation_keeps_forward_mode_tangents():
     def push(x, tangent):
         return torch.func.jvp(partial(functional.interpolate, scale_factor=2.0, mode="bilinear"), (x,), (tangent,))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import handle_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -45,6 +46,10 @@ def compile(model: Model) -> Model:
     A deep copy is compiled too, and uses its own weights. An unpickled model comes back uncompiled.
     """
     _require_module(model, "compile")
+    if isinstance(model, DistributedDataParallel):
+        # Its own forward only prepares the collectives, and is not for tracing.
+        compile(model.module)
+        return model
     own = vars(model).get("forward")
     if own is not None and not _is_compiled(model) and own != MethodType(type(model).forward, model):
         raise ValueError(
@@ -70,6 +75,8 @@ def compile(model: Model) -> Model:
 def uncompile(model: Model) -> Model:
     """Undoes `compile`, and returns the model. A model that is not compiled stays as it is."""
     _require_module(model, "uncompile")
+    if isinstance(model, DistributedDataParallel):
+        uncompile(model.module)
     if _is_compiled(model):
         del model.forward
         _compiled.pop(model, None)
@@ -93,7 +100,12 @@ def _trampoline(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str
 
 
 def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    if subclassed := [leaf for leaf in torch_internals.tree_leaves((arguments, keywords)) if _is_subclassed(leaf)]:
+    leaves = torch_internals.tree_leaves((arguments, keywords))
+    held = [leaf.device_mesh.get_coordinate() is not None for leaf in leaves if torch_internals.is_global(leaf)]
+    if held and not any(held):
+        # This rank is outside the placement, and only follows the shapes.
+        return _trampoline(model, arguments, keywords)
+    if subclassed := [leaf for leaf in leaves if _is_subclassed(leaf)]:
         # Tracing cannot see through such tensors. Passing the model off as one operator lets their class wrap
         # the results in its own way, which for MONAI's carries the metadata along.
         def forward(*arguments: Any, **keywords: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import fx
 from fuseline import torch_internals
 from fuseline.compiler.driver import Options
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import RANK, External, Graph, Origin, Shape, Value, Window
+from fuseline.ir.graph import OPAQUE, RANK, External, Graph, Origin, Shape, Value, Window
 from fuseline.ir.layout import as_field, typical_batch
 from fuseline.ir.normalization import Statistics
 
@@ -129,7 +129,7 @@ class Lowering:
         # Eager backward would not notice a change to these, so ours must not either. It does read running
         # statistics, but lets a training step update them first.
         volatile = _memory([*primals, *results[:split]]) - _memory([s for node in late for s in node.all_input_nodes])
-        volatile |= _memory([node for node in primals if example_of(node).dim() == 1])
+        volatile |= _memory([node for node in primals if len(self._tensors[node].shape) == 1])
         return Graph(
             inputs=tuple(self._tensors[node] for node in primals),
             nodes=tuple(self.builder.nodes),
@@ -206,6 +206,8 @@ class Lowering:
             self._tensors[node] = values[0]
 
     def _declare(self, example: torch.Tensor) -> Value:
+        if torch_internals.is_opaque(example):
+            return self.builder.tensor((0,), (1,), OPAQUE)
         return self.builder.tensor(example.shape, example.stride(), example.dtype)
 
     def _attribute(self, node: fx.Node) -> Any:
@@ -256,7 +258,7 @@ def _require_static(node: fx.Node) -> None:
         raise DeclinedError(f"{node.target} has an effect whose order matters")
     example = node.meta.get("val")
     for item in example if isinstance(example, Sequence) else [example]:
-        if item is None and node.op != "placeholder":
+        if torch_internals.is_opaque(item) if node.op == "placeholder" else item is None:
             continue
         if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
             raise DeclinedError(f"{node.name} is not a dense tensor")

@@ -1,5 +1,6 @@
 """Swaps functions in Dynamo's graph for equivalents that AOTAutograd traces better."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fuseline import torch_internals
 from fuseline.compiler.driver import current_options, why_no_kernels
 from fuseline.compiler.frontend.interpolation import interpolate
 
@@ -33,10 +35,28 @@ class Substituting(TorchFunctionMode):
 def _batch_norm(input: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
     """Traced, the result takes any order of axes from the input. In eager it only does so for channels-last."""
     result = functional.batch_norm(input, *arguments, **keywords)
-    is_channels_last = result.dim() in _CHANNELS_LAST and result.is_contiguous(
-        memory_format=_CHANNELS_LAST[result.dim()]
-    )
-    return result if is_channels_last or not result.is_cpu else result.contiguous()
+    return result if _is_channels_last(result) or not result.is_cpu else result.contiguous()
+
+
+def _group_norm(input: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """Traced by PyTorch 2.14, the result is contiguous. In eager it stays channels-last."""
+    return _laid_out_like(input, functional.group_norm(input, *arguments, **keywords))
+
+
+def _pad(input: torch.Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> torch.Tensor:
+    """Likewise, in PyTorch 2.11."""
+    result = functional.pad(input, pad, mode, value)
+    keeps = mode in ("reflect", "replicate") and len(pad) == 2 * (input.dim() - 2)
+    return _laid_out_like(input, result) if keeps else result
+
+
+def _laid_out_like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    keeps = x.is_cpu and _is_channels_last(x) and not x.is_contiguous()
+    return result.contiguous(memory_format=_CHANNELS_LAST[x.dim()]) if keeps else result
+
+
+def _is_channels_last(x: torch.Tensor) -> bool:
+    return x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
 
 
 def _instance_norm(
@@ -70,5 +90,8 @@ def _has_kernels(x: torch.Tensor) -> bool:
 _SUBSTITUTES: dict[Any, Any] = {
     functional.instance_norm: _instance_norm,
     functional.batch_norm: _batch_norm,
+    functional.group_norm: _group_norm,
+    functional.pad: _pad,
+    torch_internals.TRACED_PAD: _pad,
     functional.interpolate: interpolate,
 }

@@ -9,7 +9,7 @@ from fuseline.compiler.plan.simplify import (
     write_exports_in_place,
 )
 from fuseline.compiler.plan.storage import choose_stored
-from fuseline.ir.graph import Graph
+from fuseline.ir.graph import OPAQUE, Graph
 from fuseline.ir.program import Plan, Program
 from fuseline.ir.verifier import verify_graph, verify_program
 from fuseline.perf.machine import Machine
@@ -30,7 +30,9 @@ def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler = choose_sche
 
     made_late = {*graph.output_gradients, *(value for instruction in late for value in instruction.outputs)}
     needed_late = (*(value for instruction in late for value in instruction.inputs), *graph.input_gradients)
-    saved = tuple(dict.fromkeys(value for value in needed_late if value is not None and value not in made_late))
+    kept = dict.fromkeys(value for value in needed_late if value is not None and value not in made_late)
+    # AOTAutograd expects the tensors first.
+    saved = tuple(sorted(kept, key=lambda value: value.dtype == OPAQUE))
     plan = Plan(
         forward=Program(graph.inputs, early, (*graph.outputs, *saved)),
         backward=Program((*saved, *graph.output_gradients), late, graph.input_gradients),

@@ -13,6 +13,7 @@ from fuseline.compiler.frontend.rules.registry import (
 )
 from fuseline.ir import activations
 from fuseline.ir.graph import Function
+from fuseline.ir.layout import as_field
 
 
 def _arithmetic(function: Function) -> Rule:
@@ -124,3 +125,8 @@ def clone(lowering: Lowering, x: Node, **_: Any) -> Fields:
     field = lowering.any_field(x)
     # Our own values never change, so they need no copy. PyTorch's might, which may be why it is cloned.
     return field if field.strides is None else lowering.builder.apply(Function.COPY, field)
+
+
+@lowers(aten.copy.default)
+def copy(lowering: Lowering, _: Node, source: Node, non_blocking: bool = False) -> Fields:
+    return lowering.builder.apply(Function.COPY, *operands(lowering, source), shape=as_field(lowering.result_shape))

@@ -47,7 +47,7 @@ def batch_norm_in_evaluation(
     momentum: float,
     epsilon: float,
 ) -> Fields:
-    statistics = normalization.from_running(lowering.builder, lowering.field(mean), lowering.field(variance), epsilon)
+    statistics = normalization.from_moments(lowering.builder, lowering.field(mean), lowering.field(variance), epsilon)
     return [_normalized(lowering, x, statistics, weight, bias), None, None]
 
 
@@ -94,7 +94,7 @@ def batch_norm_backward(
             field(mean), field(inverse_deviation), BATCH_SCOPE
         )
     else:
-        statistics = normalization.from_running(lowering.builder, field(running_mean), field(running_variance), epsilon)
+        statistics = normalization.from_moments(lowering.builder, field(running_mean), field(running_variance), epsilon)
     return only(wanted, _norm_gradients(lowering, gradient, x, statistics, weight))
 
 

@@ -56,6 +56,19 @@ lowers(aten.sum.dim_IntList, aten.sum.default)(_reduction(mean=False))
 lowers(aten.mean.dim, aten.mean.default)(_reduction(mean=True))
 
 
+@lowers(aten.var_mean.correction)
+def moments(
+    lowering: Lowering, x: Node, axes: list[int] | None = None, correction: float | None = None, keepdim: bool = False
+) -> Fields:
+    field = lowering.field(x)
+    reduced = {field_axis(axis, example_of(x).dim()) for axis in axes} if axes else set(range(RANK))
+    kept = {axis for axis in range(RANK) if field.shape[axis] > 1} - reduced
+    if CHANNEL in reduced or not kept <= {BATCH, CHANNEL} or correction != 0:
+        raise DeclinedError("only the biased variance of each channel, over all voxels, is fused")
+    mean, variance, _ = lowering.builder.reduce(Statistic.MOMENTS, field, BATCH in reduced)
+    return [variance, mean]
+
+
 def _require_channels(lowering: Lowering, axis: int) -> None:
     require_cpu(lowering, "softmax stays with PyTorch")
     if field_axis(axis, len(lowering.result_shape)) != CHANNEL:

@@ -1,0 +1,116 @@
+"""`to_global` and `to_local`, for tensors, containers and modules alike."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement
+
+from fuseline import torch_internals
+from fuseline.distributed import modules, placements
+from fuseline.distributed.agreement import agree, normalized
+from fuseline.distributed.pieces import Sbp, is_sbp, settled
+from fuseline.distributed.sbp import split
+from fuseline.distributed.tensors import global_to_global, global_to_local, local_to_global
+
+Item = TypeVar("Item")
+SbpChoice = Placement | Sequence[Placement] | Callable[[Tensor], Placement | Sequence[Placement]]
+Named = Sequence[tuple[str, Tensor]]
+
+
+def to_global(
+    item: Item,
+    placement: placements.placement | None = None,
+    sbp: SbpChoice | None = None,
+    *,
+    per_rank_statistics: bool | None = None,
+) -> Item:
+    """Makes a tensor, a module, or the tensors and modules in nested containers global. Every rank must call it.
+
+    A local tensor is taken as this rank's piece, of any length along a split axis; with `sbp.broadcast`, the first
+    rank's counts. A global tensor keeps its value, and whichever of `placement` and `sbp` is left out. Both are
+    differentiable. `sbp` is one for each axis of the placement, or a function from a tensor to that.
+
+    A module is converted in place and gets new parameters, so build its optimizer afterwards. Its batch norms use
+    the whole batch's statistics, unless `per_rank_statistics` is true.
+    """
+    if placement is not None and not isinstance(placement, placements.placement):
+        raise TypeError(f'to_global: expected a placement, got {placement!r}; write placement("cpu", [0, 1])')
+
+    def convert(named: Named) -> list[Tensor]:
+        local = [(name, t, _sbp_for(name, t, placement, sbp)) for name, t in named if not isinstance(t, DTensor)]
+        wholes = iter(agree(local, placement) if local and placement else ())
+        results = []
+        for name, tensor in named:
+            if isinstance(tensor, DTensor):
+                where = placement or placements.placement.of(tensor)
+                wanted = normalized(_sbp_for(name, tensor, where, sbp), tensor.dim(), name)
+                results.append(global_to_global(tensor, where, wanted))
+            else:
+                assert placement is not None
+                results.append(local_to_global(tensor, next(wholes), placement))
+        return results
+
+    return _apply(item, convert, lambda module: modules.adapt_layers(module, per_rank_statistics))
+
+
+def to_local(item: Item) -> Item:
+    """This rank's piece of each global tensor in a tensor, module or container, with no communication or copy.
+
+    It is the rank's own term of a partial sum, and an empty tensor outside the placement. The gradients that the
+    ranks give to their copies of a broadcast tensor add up.
+    """
+    if isinstance(item, Tensor) and not isinstance(item, DTensor):
+        raise TypeError(f"to_local: this tensor of shape {tuple(item.shape)} is local already")
+
+    def convert(named: Named) -> list[Tensor]:
+        return [global_to_local(tensor) if isinstance(tensor, DTensor) else tensor for _, tensor in named]
+
+    return _apply(item, convert, modules.restore_layers)
+
+
+def to_consistent(item: Item, *arguments: Any, **keywords: Any) -> Item:
+    """The old name of `to_global`."""
+    warn_of_old_name()
+    return to_global(item, *arguments, **keywords)
+
+
+def warn_of_old_name() -> None:
+    warnings.warn("to_consistent is the old name of to_global; call that instead", FutureWarning, stacklevel=3)
+
+
+def _apply(item: Item, convert: Callable[[Named], list[Tensor]], finish: Callable[[nn.Module], None]) -> Item:
+    leaves = torch_internals.tree_leaves_with_paths(item)
+    found = [leaf for _, leaf in leaves if isinstance(leaf, nn.Module)]
+    if not found and len(leaves) == 1 and leaves[0][1] is item and not isinstance(item, Tensor):
+        raise TypeError(f"expected a tensor, a module, or a list, tuple or dict of them; got {type(item).__name__}")
+    modules.convert_state(found, convert)
+    for module in found:
+        finish(module)
+    # A tensor that appears twice is converted once, and so stays one tensor.
+    tensors = {id(leaf): (path or "the tensor", leaf) for path, leaf in leaves if isinstance(leaf, Tensor)}
+    if not tensors:
+        return item
+    converted = dict(zip(tensors, convert(list(tensors.values())), strict=True))
+    result: Item = torch_internals.tree_map_only(Tensor, lambda tensor: converted[id(tensor)], item)
+    return result
+
+
+def _sbp_for(name: str, tensor: Tensor, where: placements.placement | None, choice: SbpChoice | None) -> Sbp:
+    if where is None or (choice is None and not isinstance(tensor, DTensor)):
+        raise ValueError(f"to_global: {name} is local, so it needs both a placement and an sbp")
+    if choice is None:
+        assert isinstance(tensor, DTensor)
+        choice = settled(tensor.placements)
+    # `sbp.split` is callable too, but here it is a slip.
+    chosen = choice(tensor) if callable(choice) and id(choice) != id(split) else choice
+    sbp = tuple(chosen) if isinstance(chosen, list | tuple) else (chosen,)
+    if not all(map(is_sbp, sbp)):
+        raise TypeError(
+            f"to_global: the sbp of {name} is {chosen!r}; use sbp.broadcast, sbp.split(0) or sbp.partial_sum"
+        )
+    if len(sbp) != (axes := numpy.ndim(where.ranks)):
+        raise ValueError(f"to_global: {name} has {len(sbp)} sbp and {where} has {axes} axes; give one for each axis")
+    return sbp

@@ -1,0 +1,92 @@
+"""Adds up the ranks' gradients of all broadcast parameters in one collective, at the end of backward.
+
+They arrive as partial sums. Left so, they would be right, but an optimizer would reduce each at every use.
+"""
+
+import weakref
+from collections import defaultdict
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed.tensor import DTensor
+
+from fuseline import torch_internals
+from fuseline.distributed.pieces import Sbp, move
+from fuseline.distributed.placements import is_member, placement
+from fuseline.distributed.sbp import broadcast, partial_sum
+
+BUCKET_BYTES = 64 << 20
+"""Bounds the copy that a collective works on."""
+_pending: dict[int, Any] = {}
+"""The parameters that this backward pass has reached, by their numbers."""
+_numbers = count()
+"""Ranks convert their parameters in one order. Backward reaches them in another on a rank that runs other kernels."""
+
+
+def sum_gradient_after_backward(parameter: DTensor) -> None:
+    if not (parameter.is_floating_point() or parameter.is_complex()):
+        return
+    # Hooks can only be put on a parameter that learns, and a frozen one may come to.
+    learns = parameter.requires_grad
+    parameter.requires_grad_()
+    parameter.register_hook(partial(_before_accumulating, weakref.ref(parameter)))
+    parameter.register_post_accumulate_grad_hook(partial(_after_accumulating, next(_numbers)))
+    parameter.requires_grad_(learns)
+
+
+def _before_accumulating(reference: weakref.ref[Any], gradient: DTensor | None) -> None:
+    """Turns an earlier gradient back into a partial sum, to which the new one can be added with no collective."""
+    parameter = reference()
+    if parameter is None or parameter.grad is None or gradient is None:
+        return
+    if _summed_axes(gradient.placements, parameter.grad.placements):
+        parameter.grad = move(parameter.grad, placement.of(parameter), gradient.placements)
+
+
+def _after_accumulating(number: int, parameter: Any) -> None:
+    if parameter.grad is not None and parameter.grad.placements != parameter.placements:
+        _pending[number] = parameter
+        # Each asks, since a pass that raised an error never ran its callbacks. The first one does the work.
+        torch_internals.after_backward(_settle)
+
+
+@torch.no_grad()
+def _settle() -> None:
+    parameters, buckets = [p for _, p in sorted(_pending.items()) if p.grad is not None], defaultdict(list)
+    _pending.clear()
+    for parameter in parameters:
+        gradient, sbp = parameter.grad, parameter.placements
+        if axes := _summed_axes(gradient.placements, sbp):
+            piece, mesh = torch_internals.piece_of(gradient), gradient.device_mesh
+            buckets[mesh, axes, piece.dtype].append(piece)
+            parameter.grad = torch_internals.global_tensor(piece, mesh, sbp, gradient.shape, gradient.stride())
+        elif gradient.placements != sbp:
+            parameter.grad = move(gradient, placement.of(parameter), sbp)
+    for (mesh, axes, _), pieces in buckets.items():
+        while pieces and is_member(mesh):
+            _sum_in_place(_take_bucket(pieces), [mesh.get_group(axis) for axis in axes])
+
+
+def _summed_axes(source: Sbp, target: Sbp) -> tuple[int, ...]:
+    """The grid's axes along which the two differ, if it is only by a pending sum."""
+    axes = tuple(axis for axis, (a, b) in enumerate(zip(source, target, strict=True)) if a != b)
+    return axes if all(source[axis] == partial_sum and target[axis] == broadcast for axis in axes) else ()
+
+
+def _take_bucket(pieces: list[Tensor]) -> list[Tensor]:
+    bucket = [pieces.pop()]
+    size = bucket[0].nbytes
+    while pieces and (size := size + pieces[-1].nbytes) <= BUCKET_BYTES:
+        bucket.append(pieces.pop())
+    return bucket
+
+
+def _sum_in_place(pieces: list[Tensor], groups: list[distributed.ProcessGroup]) -> None:
+    flat = torch.cat([piece.reshape(-1) for piece in pieces])
+    for group in groups:
+        distributed.all_reduce(flat, group=group)
+    for piece, total in zip(pieces, flat.split([piece.numel() for piece in pieces]), strict=True):
+        piece.copy_(total.view(piece.shape))

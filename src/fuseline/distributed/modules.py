@@ -1,0 +1,123 @@
+"""Converts a module's parameters, gradients and buffers in place, and adapts the few layers that need it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fuseline import torch_internals
+from fuseline.distributed.batches import Batch
+from fuseline.distributed.gradients import sum_gradient_after_backward
+from fuseline.distributed.pieces import axis_order, dense_strides
+from fuseline.distributed.placements import is_member
+
+_INSTANCE_NORMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
+"""With the number of axes of a batch."""
+_successors = WeakIdKeyDictionary()
+"""For each parameter that a conversion took out of its module: its name, and a weak reference to the new one."""
+
+
+def convert_state(modules: Sequence[nn.Module], convert: Callable[[list[tuple[str, Tensor]]], list[Tensor]]) -> None:
+    """Nothing is changed until all is converted. What was one tensor in several places stays one."""
+    slots = [
+        (layer, key, f"{path}.{key}".lstrip("."), tensor)
+        for module in modules
+        for path, layer in module.named_modules()
+        for named in (layer.named_parameters, layer.named_buffers)
+        for key, tensor in named(recurse=False, remove_duplicate=False)
+    ]
+    state = {id(tensor): (name, tensor) for _, _, name, tensor in reversed(slots)}
+    named = [*reversed(state.values())]
+    for name, tensor in named:
+        _require_convertible(name, tensor)
+    named += [(f"the gradient of {name}", t.grad) for name, t in named if t.is_leaf and t.grad is not None]
+    with torch.no_grad():
+        converted = {id(old): new for (_, old), new in zip(named, convert(named), strict=True)}
+    for name, old in state.values():
+        if isinstance(old, nn.Parameter) and converted[id(old)] is not old:
+            converted[id(old)] = new = nn.Parameter(converted[id(old)], old.requires_grad)
+            new.grad = converted.get(id(old.grad))
+            if isinstance(new, DTensor):
+                sum_gradient_after_backward(new)
+            _successors[old] = name, weakref.ref(new)
+            _watch_optimizers()
+    for layer, key, _, tensor in slots:
+        setattr(layer, key, converted[id(tensor)])
+
+
+def _require_convertible(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ValueError(f"to_global: {name} has no values yet; run or load the module first")
+    if tensor in _successors and _successors[tensor][1]() is not None:
+        raise ValueError(
+            f"to_global: {name} is tied to {_successors[tensor][0]} of a module that was converted before; "
+            "pass both modules in one call, as a list"
+        )
+
+
+@cache
+def _watch_optimizers() -> None:
+    def refuse_stale_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if parameter in _successors and parameter.grad is None:
+                raise RuntimeError(
+                    f"this optimizer would train nothing, because to_global or to_local has replaced "
+                    f"{_successors[parameter][0]}; build the optimizer after that call"
+                )
+
+    register_optimizer_step_pre_hook(refuse_stale_parameters)
+
+
+def adapt_layers(module: nn.Module, per_rank_statistics: bool | None) -> None:
+    for layer in module.modules():
+        if isinstance(layer, tuple(_INSTANCE_NORMS)):
+            if type(layer) in _INSTANCE_NORMS and not layer.track_running_stats:
+                _replace_forward(layer, _instance_norm)
+        # Any library's batch norm has these, and ours is no subclass of PyTorch's.
+        elif per_rank_statistics is not None and hasattr(layer, "running_mean") and hasattr(layer, "momentum"):
+            _replace_forward(layer, _on_own_samples if per_rank_statistics else None)
+
+
+def restore_layers(module: nn.Module) -> None:
+    for layer in module.modules():
+        _replace_forward(layer, None)
+
+
+def _replace_forward(layer: nn.Module, forward: Callable[..., Tensor] | None) -> None:
+    if getattr(vars(layer).get("forward"), "func", None) in (_instance_norm, _on_own_samples):
+        del layer.forward
+    if forward is not None:
+        # A partial follows the layer into deep copies and pickles.
+        layer.forward = partial(forward, layer)
+
+
+def _instance_norm(layer: Any, input: Tensor) -> Tensor:
+    """PyTorch's folds the batch into the channels, which DTensor cannot do with uneven pieces."""
+    if input.dim() != _INSTANCE_NORMS[type(layer)]:
+        return type(layer).forward(layer, input)  # type: ignore[no-any-return]
+    return functional.group_norm(input, input.shape[1], layer.weight, layer.bias, layer.eps)
+
+
+def _on_own_samples(layer: nn.Module, *inputs: Any, **named_inputs: Any) -> Tensor:
+    """Written with DTensor's own conversions, which Dynamo can trace."""
+    tensors = [x for x in (*inputs, *named_inputs.values()) if isinstance(x, DTensor)]
+    if not tensors or not is_member(mesh := tensors[0].device_mesh):
+        return type(layer).forward(layer, *inputs, **named_inputs)  # type: ignore[no-any-return]
+    sbp = Batch.sbp_for(tensors)
+    sums = Batch.sbp_of_sums(sbp)
+
+    def own(x: Any) -> Any:
+        return x.redistribute(mesh, sbp).to_local() if isinstance(x, DTensor) else x
+
+    state: dict[str, Any] = dict(layer.named_parameters()) | dict(layer.named_buffers())
+    with torch_internals.with_state(layer, {name: t.to_local(grad_placements=sums) for name, t in state.items()}):
+        result = type(layer).forward(layer, *map(own, inputs), **{name: own(x) for name, x in named_inputs.items()})
+    shape = tensors[0].shape
+    return DTensor.from_local(result, mesh, sbp, shape=shape, stride=dense_strides(shape, axis_order(result)))

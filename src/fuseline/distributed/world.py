@@ -1,0 +1,46 @@
+"""The process group, and how its ranks come to the same conclusion."""
+
+import atexit
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+from torch.distributed.rendezvous import rendezvous
+
+from fuseline.settings import read_settings
+
+Item = TypeVar("Item")
+
+
+def timeout() -> timedelta:
+    return timedelta(seconds=read_settings().timeout)
+
+
+def start() -> None:
+    """Joins the ranks that `torchrun` started, or makes a world of one. A group that the user started is kept."""
+    if distributed.is_initialized():
+        return
+    has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+    if has_nccl:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    store, rank, size = distributed.HashStore(), 0, 1  # type: ignore[attr-defined]
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        store, rank, size = next(rendezvous("env://", timeout=timeout()))
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout())
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    # Gloo's threads abort the process if they outlive the interpreter.
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def from_every_rank(item: Item) -> list[Item]:
+    """All ranks get the same list, so whatever they conclude from it, errors included, they conclude together."""
+    items: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(items, item)
+    return items

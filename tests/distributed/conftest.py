@@ -1,0 +1,24 @@
+import pytest
+from ranks import World
+
+from fuseline.distributed import placement
+
+
+def join():
+    placement.all("cpu")
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """on_ranks(size, function, *arguments) gives each rank's result."""
+    worlds = {}
+
+    def run(size, function, *arguments):
+        if size not in worlds or not worlds[size].processes:
+            worlds[size] = World(size)
+            worlds[size].run(join)
+        return worlds[size].run(function, *arguments)
+
+    yield run
+    for world in worlds.values():
+        world.close()
