@@ -47,5 +47,5 @@ def nodule_model(norm: Norm = FusedBatchNorm3d) -> ConceptBottleneck:
         nn.AdaptiveAvgPool3d(1),
         nn.Flatten(),
     )
-    # Half the time the risk is learned from a true concept, so that it serves with and without corrections.
-    return ConceptBottleneck(backbone, 64, CONCEPTS, SUSPICIOUS, teacher_forcing=0.5)
+    # A quarter of the time the risk is learned from a true concept, so that it serves with and without corrections.
+    return ConceptBottleneck(backbone, 64, CONCEPTS, SUSPICIOUS, teacher_forcing=0.25)
