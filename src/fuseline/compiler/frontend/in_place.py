@@ -4,6 +4,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fuseline import torch_internals
 from fuseline.compiler.driver import has_no_kernels_at_all
 from fuseline.compiler.frontend.backend import backend
+from fuseline.compiler.frontend.interpolation import Interpolating
 from fuseline.compiler.frontend.interrupts import held_while_tracing
 from fuseline.compiler.runner import Event, recording
 from fuseline.ir.kernels import Correlate
@@ -119,7 +121,8 @@ def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
         return handle_torch_function(forward, subclassed, *arguments, **keywords)
     state = _compiled.get(model) or _compiled.setdefault(model, _new_state())
     try:
-        return _run(state, model, arguments, keywords)
+        with Interpolating() if held else nullcontext():
+            return _run(state, model, arguments, keywords)
     except torch_internals.tracing_error() as error:
         failure = error
     # The tracer buries the message under its own. Eager raises the error that the user's code knows.
