@@ -197,6 +197,7 @@ def bad_arguments():
         (TypeError, "sbp.split", lambda: to_global(x, where, sbp.split)),
         (TypeError, "expected a placement", lambda: to_global(x, [0, 1], sbp.broadcast)),
         (TypeError, "got int", lambda: to_global(3, where, sbp.broadcast)),
+        (ValueError, "is global", lambda: fuseline.verify(to_global(nn.Linear(2, 2), where, sbp.broadcast), x)),
         (TypeError, "local already", lambda: to_local(x)),
         (ValueError, "no values yet", lambda: to_global(nn.LazyLinear(2), where, sbp.broadcast)),
     ]:

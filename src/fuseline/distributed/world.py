@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import time
+import uuid
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -28,9 +30,31 @@ def start() -> None:
     store, rank, size = distributed.HashStore(), 0, 1  # type: ignore[attr-defined]
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(rendezvous("env://", timeout=timeout()))
+        store = distributed.PrefixStore(_name_of_this_start(store, rank, size), store)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout())
     atexit.register(_stop)
+
+
+def _name_of_this_start(store: Any, rank: int, size: int) -> str:
+    """`torchrun` keeps its store over a restart, so new ranks would find the addresses of dead ones in it.
+
+    Hosts may count restarts differently. So rank 0 draws a name, and answers each rank's latest greeting with it.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"fuseline/greeting/{rank}", name)
+        name = store.get(f"fuseline/answer/{name}").decode()
+        store.set(f"fuseline/{name}/{rank}", "here")
+        return name
+    deadline = time.monotonic() + timeout().total_seconds()
+    for other in range(1, size):
+        while not store.check([f"fuseline/{name}/{other}"]):
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"rank {other} has not started within {timeout()}; FUSELINE_TIMEOUT sets that limit")
+            store.set(f"fuseline/answer/{store.get(f'fuseline/greeting/{other}').decode()}", name)
+            time.sleep(0.01)
+    return name
 
 
 def _stop() -> None:
