@@ -5,19 +5,23 @@ The library checks headers. It can neither write a tensor at a time nor let go o
 
 import json
 import mmap
+import os
 import sys
+import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy
 import safetensors
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from fuseline.record.errors import RecordError, brief, dtype_name, listed
 from fuseline.record.limits import Budget, checked_shape
@@ -42,6 +46,12 @@ _BLANK = "0" * 8
 _LINE_BYTES = 64
 _MOST_HEADER_BYTES = 100_000_000
 _ROW_WORDS, _BLOCK_BYTES = 512, 1 << 19
+_THREAD_BYTES = 1 << 20
+"""Less is read sooner than it is handed to another thread."""
+_MOST_THREADS = 16
+"""Each holds a block while it checks, and all share the interpreter's lock between blocks."""
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,9 @@ def bytes_of(tensor: Tensor) -> NDArray[numpy.uint8]:
     if sys.byteorder != "little":
         raise RecordError("records are little-endian, and this machine is not")
     # A contiguous tensor of one element may still have any stride, which `view` refuses.
-    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+    raw = tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    # `numpy` forbids resizing a storage for good, so it is shown another one over the same memory.
+    return from_dlpack(to_dlpack(raw)).numpy()
 
 
 def tensor_from(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], offset: int = 0) -> Tensor:
@@ -139,6 +151,10 @@ class Container:
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
         self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._seeking = threading.Lock()
+        self._threads = max(1, min(torch.get_num_threads(), _MOST_THREADS, len(self._map) // _THREAD_BYTES))
+        # Its threads start when they are first needed, and end with this object.
+        self._pool = ThreadPoolExecutor(self._threads)
         data_start = 8 + int.from_bytes(self._map[:8], "little")
         try:
             with safetensors.safe_open(path, "numpy"):
@@ -172,7 +188,9 @@ class Container:
             return False
         if (target.dtype, target.shape) != (stored.dtype, stored.shape) or not target.is_contiguous():
             return False
-        self._read(self._starts[id(stored)], bytes_of(target.detach()))
+        start, content = self._starts[id(stored)], bytes_of(target.detach())
+        share = max(_THREAD_BYTES, -(-len(content) // self._threads))
+        self._each(lambda at: self._read(start + at, content[at : at + share]), list(range(0, len(content), share)))
         torch.autograd.graph.increment_version(target)
         return True
 
@@ -188,18 +206,32 @@ class Container:
             raise RecordError(f"the checksum of its header is wrong; {DAMAGED}")
 
     def _verify_tensors(self, spans: Mapping[str, list[int]]) -> None:
-        # PyTorch's memory starts on a cache line, and NumPy's need not.
-        buffer = torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu").numpy()
         stated = self.metadata.get(_TENSOR_CHECKSUMS, "")
-        for number, (name, (start, end)) in enumerate(spans.items()):
-            running = 0
-            for offset in range(start, end, _BLOCK_BYTES):
-                self._read(offset, block := buffer[: end - offset])
-                running = checksum(block, running)
-            if f"{running:08x}" != stated[8 * number : 8 * number + 8]:
+        found = self._each(self._checksum, list(spans.values()))
+        for number, name in enumerate(spans):
+            if f"{found[number]:08x}" != stated[8 * number : 8 * number + 8]:
                 raise RecordError(f"the checksum of {name} is wrong; {DAMAGED}")
 
+    def _checksum(self, span: list[int]) -> int:
+        (start, end), running = span, 0
+        # PyTorch's memory starts on a cache line, and NumPy's need not.
+        buffer = torch.empty(min(_BLOCK_BYTES, end - start), dtype=torch.uint8, device="cpu").numpy()
+        for offset in range(start, end, _BLOCK_BYTES):
+            self._read(offset, block := buffer[: end - offset])
+            running = checksum(block, running)
+        return running
+
+    def _each(self, function: Callable[[Any], _Result], jobs: list[Any]) -> list[_Result]:
+        return list(self._pool.map(function, jobs) if min(self._threads, len(jobs)) > 1 else map(function, jobs))
+
     def _read(self, offset: int, into: NDArray[numpy.uint8]) -> None:
-        self._file.seek(offset)
-        if self._file.readinto(into.data) < len(into):
-            raise RecordError(f"it was cut short while it was being read; {DAMAGED}")
+        while len(into):
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._file.fileno(), [into.data], offset)
+            else:
+                with self._seeking:
+                    self._file.seek(offset)
+                    count = self._file.readinto(into.data)
+            if not count:
+                raise RecordError(f"it was cut short while it was being read; {DAMAGED}")
+            offset, into = offset + count, into[count:]
