@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fuseline import record
+from fuseline import record, torch_internals
 
 pytestmark = pytest.mark.filterwarnings("ignore::fuseline.record.RecordWarning")
 
@@ -91,3 +91,18 @@ def test_options_that_make_no_sense_are_refused(path, monkeypatch, name, options
     with pytest.raises(record.RecordError, match=message):
         record.convert(path, name, **options)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_global_tensors_are_refused_where_ranks_do_not_work_together(tmp_path, monkeypatch):
+    source, destination, model = tmp_path / "model.bpk", tmp_path / "model.mpk", nn.Linear(2, 2)
+    record.burn.save(source, model)
+    monkeypatch.setattr(torch_internals, "is_global", lambda value: value is model.weight)
+    for attempt in (
+        lambda: record.burn.save(destination, model),
+        lambda: record.burn.load(source, model),
+        lambda: record.convert(source, destination, model=model),
+        lambda: record.save(destination, extra=model.weight),
+    ):
+        with pytest.raises(record.RecordError, match="global tensor"):
+            attempt()
+    assert not destination.exists()

@@ -174,3 +174,33 @@ def test_a_later_format_asks_for_an_upgrade(path, monkeypatch):
         record.save(path, extra=1)
     with pytest.raises(record.RecordError, match=r"format version '2'.*upgrade"):
         record.load(path)
+
+
+@pytest.mark.parametrize("has_positioned_reads", [True, False])
+def test_threads_check_and_fill_every_byte(path, monkeypatch, assert_identical, has_positioned_reads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(container, "_THREAD_BYTES", 1000)
+    if not has_positioned_reads:
+        monkeypatch.delattr(os, "preadv", raising=False)
+    source, model = (nn.Sequential(nn.Linear(401, 401), nn.Linear(31, 31), nn.Linear(1, 1)) for _ in range(2))
+    record.save(path, source)
+    record.load(path, model)
+    assert_identical(model.state_dict(), source.state_dict())
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(record.RecordError, match=r"checksum of model\.0\.weight is wrong"):
+        record.load(path, model)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_burns_files_are_all_synced_before_any_is_replaced(tmp_path, monkeypatch, failing):
+    def sync(descriptor):
+        if next(calls) == failing:
+            raise OSError(28, "No space left on device")
+
+    calls = iter(range(10))
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(OSError, match="No space"):
+        record.burn.save(tmp_path / "model.bpk", nn.Linear(1, 1), scheduler_path=tmp_path / "scheduler.bpk")
+    assert not list(tmp_path.iterdir())

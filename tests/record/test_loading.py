@@ -202,3 +202,40 @@ def test_a_module_is_told_the_version_that_was_saved(path):
         record.save(path, source)
         record.load(path, newer)
     assert seen == [{"version": 1}, {"version": 7}]
+
+
+def test_tensors_can_still_be_resized_after_saving_and_loading(path):
+    """Quantization's observers do that to their buffers."""
+    source, model = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    record.save(path, source)
+    record.load(path, model)
+    assert source.running_mean.resize_(64).shape == model.running_mean.resize_(64).shape == (64,)
+
+
+def test_a_tensor_that_cannot_be_written_to_is_found_before_any_is_filled(path, assert_identical):
+    source, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    for layer in (source, model):
+        layer.register_buffer("table", torch.ones(1).expand(3))
+    record.save(path, source)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(record.RecordError, match="table is expanded"):
+        record.load(path, model)
+    assert_identical(model.state_dict(), before)
+
+
+def test_a_norm_may_keep_its_momentum_in_a_buffer(path):
+    source, model = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    for norm, momentum in ((source, 0.5), (model, 0.25)):
+        del norm.momentum
+        norm.register_buffer("momentum", torch.tensor(momentum))
+    record.save(path, source)
+    record.load(path, model)
+    assert model.momentum == 0.5
+
+
+def test_a_factored_state_under_adams_names_is_stored_exactly(path, assert_identical):
+    (source, saved), (model, optimizer) = trained(nn.Linear(2, 3)), trained(nn.Linear(2, 3))
+    saved.state[source.weight]["exp_avg_sq"] = factor = torch.rand(3, 1)
+    record.save(path, source, saved, precision=record.HalfPrecisionSettings)
+    record.load(path, model, optimizer)
+    assert_identical(optimizer.state[model.weight]["exp_avg_sq"], factor)

@@ -78,7 +78,7 @@ def model_from_tensors(tensors: Mapping[str, Tensor]) -> ModelState:
 
 def state_record(state: Mapping[str, Any], shape: Collection[int]) -> AdamState | dict[str, Any]:
     """One parameter's state. Only tensors of its shape are moments: the rest are counters and small factors."""
-    if is_adam_state(state):
+    if is_adam_state(state) and all(value.shape == shape for key, value in state.items() if key != "step"):
         return AdamState.from_torch(state)
     return {
         key: TensorRecord(value, Role.MOMENT)

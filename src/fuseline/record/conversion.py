@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fuseline.record.burn.destinations import ENDINGS, Destination, ending_of
 from fuseline.record.burn.documents import Document
-from fuseline.record.burn.interchange import require_distinct, tensors_for
+from fuseline.record.burn.interchange import require_distinct, require_local, tensors_for
 from fuseline.record.burn.layers import layers_of_module, layers_of_tensors, layers_of_tree, schema_of
 from fuseline.record.burn.links import links_of
 from fuseline.record.burn.modules import (
@@ -80,6 +80,7 @@ def convert(
     """
     check_precision(precision or PrecisionSettings)
     require_distinct(destination, optimizer_destination)
+    require_local(model)
     source, destination = Path(source), Path(destination)
     to_burn_file = ending_of(destination) is not None
     if not to_burn_file and destination.suffix.lower() not in (_OURS, *_PYTORCH):

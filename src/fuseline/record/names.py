@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fuseline import torch_internals
 from fuseline.record.checkpoint import join
 from fuseline.record.errors import RecordError, listed
 
@@ -82,6 +83,12 @@ def parameter_names(optimizer: torch.optim.Optimizer, names: Names | None) -> li
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def has_global_tensors(model: object, optimizer: object = None) -> bool:
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    tensors += parameters_of(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else ()
+    return any(map(torch_internals.is_global, tensors))
 
 
 def kind_of(instance: object) -> str:

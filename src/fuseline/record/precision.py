@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fuseline import torch_internals
 from fuseline.record.errors import RecordError, dtype_name
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -81,6 +82,8 @@ def asked_dtype(tensor: Tensor, role: Role, precision: Precision) -> torch.dtype
 
 def stored_dtype(name: str, tensor: Tensor, role: Role, precision: Precision) -> torch.dtype:
     """The dtype that `precision` asks for, unless all of the tensor would be below its normal numbers."""
+    if torch_internals.is_global(tensor):
+        raise RecordError(f"{name} is a global tensor that was not gathered; store a whole, local copy of it instead")
     if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_quantized:
         kind = "on the meta device" if tensor.is_meta else "sparse or quantized"
         raise RecordError(f"{name} is {kind}; a record holds dense tensors with values, so convert it or leave it out")

@@ -188,7 +188,10 @@ BATCH_NORM_KEYS = {
 
 def is_batch_norm(module: nn.Module) -> bool:
     """Goes by attributes, because the fused layers are not subclasses of PyTorch's."""
-    return all(hasattr(module, name) for name in ("running_mean", "running_var", "momentum", "eps"))
+    if not all(hasattr(module, name) for name in ("running_mean", "running_var", "momentum", "eps")):
+        return False
+    # Settings that are tensors belong to the state dict, and must not be replaced by numbers.
+    return not any(isinstance(getattr(module, name), Tensor) for name in ("momentum", "eps"))
 
 
 @dataclass(eq=False)

@@ -7,13 +7,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fuseline import torch_internals
 from fuseline.record.capture import capture_model, capture_optimizer, capture_scheduler
 from fuseline.record.checkpoint import Checkpoint, model_from_tensors
 from fuseline.record.container import Container
 from fuseline.record.errors import RecordError, about
 from fuseline.record.formats import Format, PathLike, format_of_file
-from fuseline.record.names import Rename, parameters_of
+from fuseline.record.names import Rename, has_global_tensors
 from fuseline.record.native import read_checkpoint, write_checkpoint
 from fuseline.record.precision import Precision, PrecisionSettings, check_precision
 from fuseline.record.randomness import generator_states
@@ -61,7 +60,8 @@ def save(
         if all(section is None for section in vars(checkpoint).values()):
             raise RecordError("there is nothing to save; give a model, an optimizer, a scheduler or extra")
         write = partial(write_checkpoint, path, precision=precision)
-        if _has_global_tensors(model, optimizer):
+        if has_global_tensors(model, optimizer):
+            # Not before it is needed, since DTensor takes a second to import.
             from fuseline.record import ranks
 
             ranks.write_on_first_rank(checkpoint, write)
@@ -98,7 +98,7 @@ def load(
     """
     path = Path(path)
     with about(path):
-        if _has_global_tensors(model, optimizer):
+        if has_global_tensors(model, optimizer):
             from fuseline.record import ranks
 
             checkpoint, container = ranks.open_on_all_ranks(partial(open_checkpoint, path))
@@ -109,13 +109,6 @@ def load(
         extra = {} if checkpoint.extra is None else detached(checkpoint.extra)
         restore(checkpoint, Targets(model, optimizer, scheduler, rng), strict, rename, container)
     return extra
-
-
-def _has_global_tensors(model: Any, optimizer: Any) -> bool:
-    """If not, `ranks` is never imported: DTensor takes a second to load."""
-    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-    tensors += parameters_of(optimizer) if isinstance(optimizer, Optimizer) else ()
-    return any(map(torch_internals.is_global, tensors))
 
 
 def open_checkpoint(path: Path) -> tuple[Checkpoint, Container | None]:

@@ -75,6 +75,8 @@ class Transaction(TorchFunctionMode):
 
     def hold(self, name: str, target: Tensor, stored: Tensor) -> None:
         check_range(name, stored, target.dtype, "load it into a model of a wider dtype")
+        if _is_expanded(target):
+            raise RecordError(f"the model's {name} is expanded, so it cannot be written to; make it contiguous")
         copies = self._held.setdefault(_memory(target), [])
         for other, values in copies:
             if other is target and values is not stored and not _same(values, stored):
@@ -159,6 +161,12 @@ def _memory(tensor: Tensor) -> int:
     with suppress(NotImplementedError, RuntimeError, ValueError):
         return tensor.untyped_storage().data_ptr() or id(tensor)
     return id(tensor)
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return False
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -3,6 +3,8 @@
 import gzip
 import json
 import struct
+import warnings
+from functools import partial
 
 import cbor2
 import msgpack
@@ -15,6 +17,7 @@ from fuseline.nn import FusedBatchNorm2d
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:up to Burn", "ignore:Burn reads this bincode", "ignore:enable_nested_tensor"),
+    pytest.mark.filterwarnings("ignore:Burn.s transformer layers"),
 ]
 
 FILES = [
@@ -261,3 +264,20 @@ def test_bincode_says_what_it_needs(tmp_path):
         record.convert(path, tmp_path / "model.bpk")
     with pytest.raises(record.RecordError, match=r"use record\.burn\.load"):
         record.load(path, nn.Linear(1, 1))
+
+
+def test_a_matrix_that_only_shares_its_name_is_not_loaded_untransposed(tmp_path):
+    record.burn.save(path := tmp_path / "model.bpk", nn.ModuleDict({"out_proj": nn.Linear(2, 2, bias=False)}))
+    before = (attention := nn.MultiheadAttention(2, 1)).out_proj.weight.clone()
+    with pytest.warns(record.RecordWarning, match=r"unexpected: out_proj\.weight \(in Burn\)"):
+        record.burn.load(path, attention, strict=False)
+    assert torch.equal(attention.out_proj.weight, before)
+
+
+def test_a_transformer_without_gelu_is_warned_of(tmp_path):
+    path = tmp_path / "model.mpk"
+    with warnings.catch_warnings(action="error"):
+        record.burn.save(path, nn.TransformerEncoderLayer(2, 1, 2, activation="gelu"), version="0.20")
+    for carry in (partial(record.burn.save, version="0.20"), record.burn.load):
+        with pytest.warns(record.RecordWarning, match="GELU"):
+            carry(path, nn.TransformerEncoderLayer(2, 1, 2))

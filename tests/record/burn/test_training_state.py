@@ -214,3 +214,33 @@ def test_burnpack_scalars_keep_their_tags_and_floats_are_narrow():
     content = b"".join(storage.encode(Document(Format.BURNPACK, 22, {}, {}, {"a": Signed(1), "b": 1.0, "c": True})))
     assert all(part in content for part in (b"cInt\x01", b"eFloat\xf9\x3c\x00", b"dBool\xf5")) and len(content) == 256
     assert b"".join(storage.encode(storage.decode(content))) == content
+
+
+def test_a_scheduler_sets_the_rate_of_an_optimizer_that_is_loaded_with_it(tmp_path):
+    def build():
+        optimizer = ADAM((model := nn.Linear(2, 2)).parameters())
+        return {"model": model, "optimizer": optimizer, "scheduler": lr_scheduler.ExponentialLR(optimizer, 0.5)}
+
+    run, resumed = build(), build()
+    for _ in range(3):
+        run["model"](torch.ones(2)).sum().backward()
+        run["optimizer"].step()
+        run["scheduler"].step()
+    paths = {name: tmp_path / f"{name}.bpk" for name in ("path", "optimizer_path", "scheduler_path")}
+    record.burn.save(**run, **paths)
+    record.burn.load(**resumed, **paths)
+    assert resumed["optimizer"].param_groups[0]["lr"] == 1e-3 / 8
+
+
+@pytest.mark.parametrize(
+    ("build", "setting"),
+    [(ADAM, "amsgrad"), (optim.SGD, "momentum"), (partial(optim.RMSprop, eps=1e-5), "centered")],
+)
+def test_a_state_that_the_optimizer_would_ignore_is_warned_of(tmp_path, build, setting):
+    optimizer = build((model := nn.Linear(2, 2)).parameters(), **{setting: True})
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    paths = {"path": tmp_path / "model.bpk", "optimizer_path": tmp_path / "optim.bpk"}
+    record.burn.save(model=model, optimizer=optimizer, **paths)
+    with pytest.warns(record.RecordWarning, match=f"ran with {setting}"):
+        record.burn.load(model=model, optimizer=build(model.parameters()), **paths)

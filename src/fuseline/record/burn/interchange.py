@@ -30,6 +30,7 @@ from fuseline.record.burn.optimizers import (
     states_to_burn,
     states_to_pytorch,
     warn_of_epsilon,
+    warn_of_ignored_state,
 )
 from fuseline.record.burn.releases import ELEMENT_LISTS
 from fuseline.record.burn.schedulers import burn_kind, planned_advance, progress_document, progress_of, read_progress
@@ -40,7 +41,7 @@ from fuseline.record.capture import capture_model, capture_optimizer
 from fuseline.record.checkpoint import Checkpoint, ModelState, OptimizerState, state_record
 from fuseline.record.errors import RecordError, about, listed, warn
 from fuseline.record.formats import Format, PathLike
-from fuseline.record.names import Names, Rename, kind_of, parameter_names, renamed
+from fuseline.record.names import Names, Rename, has_global_tensors, kind_of, parameter_names, renamed
 from fuseline.record.precision import Precision, PrecisionSettings, check_precision
 from fuseline.record.restore import Targets, restore
 from fuseline.record.structure import detached
@@ -82,6 +83,7 @@ def load(
     Raises:
         RecordError: if a file is damaged or does not fit.
     """
+    require_local(model, optimizer)
     _require_together("optimizer", optimizer, optimizer_path)
     _require_together("scheduler", scheduler, scheduler_path)
     node = None if schema is None else parse_schema(schema)
@@ -138,6 +140,7 @@ def save(
         RecordError: if something has no counterpart in that release, or would overflow at this precision.
     """
     check_precision(precision)
+    require_local(model, optimizer)
     _require_together("optimizer", optimizer, optimizer_path)
     if scheduler is not None:
         _require_together("scheduler", scheduler, scheduler_path)
@@ -165,6 +168,14 @@ def _require_together(name: str, instance: object, path: PathLike | None) -> Non
         raise TypeError(f"Burn keeps the {name} in a file of its own; give both {name}= and {name}_path=")
 
 
+def require_local(model: nn.Module | None, optimizer: Optimizer | None = None) -> None:
+    if has_global_tensors(model, optimizer):
+        raise RecordError(
+            "the model has global tensors, which only record.save and record.load take; in one process, use a model "
+            "that is not global, and carry the state between the two in a file from record.save"
+        )
+
+
 def require_distinct(*paths: PathLike | None) -> None:
     given = [Path(path).resolve() for path in paths if path is not None]
     if len(set(given)) < len(given):
@@ -187,7 +198,7 @@ def tensors_for(
         # An enum's variant is left out of a path, unless the model has a submodule of that name.
         choices = (renamed(params(tree, variants), rename) for variants in (False, True))
         found = max(choices, key=lambda choice: len(choice.keys() & wanted))
-    tensors, pairing = to_pytorch(found, links, column_layout)
+    tensors, pairing = to_pytorch(found, links, column_layout, live)
     for key in tensors.keys() & live.keys():
         if live[key].dim() == 0 and tensors[key].shape == (1,):
             tensors[key] = tensors[key][0]
@@ -237,5 +248,6 @@ def _optimizer_state(
     if unused := sorted(stored - set(members)):
         warn(f"this optimizer does not train {listed(unused)}, whose states are left out")
     warn_of_epsilon(optimizer.param_groups, "set it, and the others, as they were in Burn")
+    warn_of_ignored_state(saved, optimizer.param_groups)
     saved.groups = [{"params": members}]
     return saved

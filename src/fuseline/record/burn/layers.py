@@ -68,11 +68,20 @@ def _layer_of(module: Any) -> Layer | None:
         return Layer("Bi" * module.bidirectional + kind, module.num_layers, rectified=module.mode == "RNN_RELU")
     if kind in STACKS:
         # Burn's has no final norm, so one that has is a module of the user's own.
-        has_no_more = module.norm is None and len({layer.norm_first for layer in module.layers}) == 1
-        return Layer(kind, len(module.layers), module.layers[0].norm_first) if has_no_more else None
+        if module.norm is not None or len({layer.norm_first for layer in module.layers}) != 1:
+            return None
+        lacks_gelu = any(map(_lacks_gelu, module.layers))
+        return Layer(kind, len(module.layers), module.layers[0].norm_first, lacks_gelu=lacks_gelu)
     if kind is None:
         return Layer("BatchNorm") if is_batch_norm(module) else None
-    return Layer(kind, norm_first=getattr(module, "norm_first", False))
+    if kind in STACKS.values():
+        return Layer(kind, norm_first=module.norm_first, lacks_gelu=_lacks_gelu(module))
+    return Layer(kind)
+
+
+def _lacks_gelu(layer: Any) -> bool:
+    activation = getattr(layer, "activation", nn.functional.gelu)
+    return activation is not nn.functional.gelu and not isinstance(activation, nn.GELU)
 
 
 def layers_of_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Layer]:

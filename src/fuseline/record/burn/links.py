@@ -22,6 +22,8 @@ class Layer:
     norm_first: bool = False
     rectified: bool = False
     """Whether an `Rnn` has a ReLU for its tanh."""
+    lacks_gelu: bool = False
+    """Whether a transformer is known to have another activation than Burn's, as PyTorch's has by default."""
 
 
 @dataclass(frozen=True)

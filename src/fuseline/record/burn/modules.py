@@ -12,7 +12,7 @@ from fuseline.record.burn.documents import Document
 from fuseline.record.burn.inference import infer
 from fuseline.record.burn.layers import schema_of
 from fuseline.record.burn.links import Layer, Link, kinds_within, links_of, variants_of
-from fuseline.record.burn.releases import LAST, OTHER_ARITHMETIC
+from fuseline.record.burn.releases import LAST, ONLY_GELU, OTHER_ARITHMETIC
 from fuseline.record.burn.schema import Node
 from fuseline.record.burn.trees import Param, nest, params
 from fuseline.record.errors import RecordError, listed, warn
@@ -65,9 +65,9 @@ def named_by_order(found: list[Param], layers: Mapping[str, Layer], links: list[
 
 
 def to_pytorch(
-    found: dict[str, Param], links: list[Link], column_layout: Collection[str] = ()
+    found: dict[str, Param], links: list[Link], column_layout: Collection[str] = (), keys: Collection[str] = ()
 ) -> tuple[dict[str, Tensor], Pairing]:
-    """What no link takes keeps its name."""
+    """What no link takes keeps its name. `keys` are those of the model, if there is one."""
     _check_column_layout(column_layout, links)
     links = [link for link in links if all(path in found for path in link.paths)]
     tensors = {
@@ -76,9 +76,9 @@ def to_pytorch(
     taken = {path for link in links for path in link.paths}
     rest = {path: param.tensor for path, param in found.items() if path not in taken}
     # Under PyTorch's name for something else, a tensor would be loaded with no regard to its layout.
-    return tensors | {f"{path} (in Burn)" if path in tensors else path: v for path, v in rest.items()}, Pairing(
-        links, found
-    )
+    clashes = {path for path, tensor in rest.items() if path in tensors or (path in keys and tensor.dim() == 2)}
+    tensors |= {f"{path} (in Burn)" if path in clashes else path: tensor for path, tensor in rest.items()}
+    return tensors, Pairing(links, found)
 
 
 def to_burn(
@@ -134,3 +134,6 @@ def warn_of_other_arithmetic(layers: Mapping[str, Layer], release: int) -> None:
         releases, difference = OTHER_ARITHMETIC[kind]
         if release in releases:
             warn(f"up to Burn 0.{releases[-1]}, {kind} {difference}, so its results differ from PyTorch's")
+    if others := [path or "the model" for path, layer in layers.items() if layer.lacks_gelu]:
+        way_out = 'build it with activation="gelu"' if release in ONLY_GELU else "see that both sides use the same"
+        warn(f"Burn's transformer layers use GELU by default, and {listed(others)} another activation; {way_out}")

@@ -1,6 +1,6 @@
 """Optimizers' records. They hold a state for each parameter id, and neither names nor hyperparameters."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,8 @@ COUNTERPARTS = {
 }
 """For each of PyTorch's optimizers, Burn's state and the path in it of each key."""
 _EPSILON = 1e-5
+_SWITCHES = {"max_exp_avg_sq": "amsgrad", "grad_avg": "centered", "momentum_buffer": "momentum"}
+"""The state that exists only if a hyperparameter is set."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,12 @@ def warn_of_epsilon(groups: Iterable[Mapping[str, Any]], action: str) -> None:
             f"Burn's files hold no hyperparameters. Its default epsilon is {_EPSILON} and this optimizer's is "
             f"{listed(map(str, others))}; {action}"
         )
+
+
+def warn_of_ignored_state(saved: OptimizerState, groups: Collection[Mapping[str, Any]]) -> None:
+    used = {_SWITCHES[key] for name in saved.states for key in saved.state_of(name) if key in _SWITCHES}
+    if unset := sorted(setting for setting in used if not any(group.get(setting) for group in groups)):
+        warn(f"Burn's optimizer ran with {listed(unset)}, and this one does not; set that to continue the same run")
 
 
 def states_to_burn(saved: OptimizerState, pairing: Pairing, paths: Mapping[str, Param]) -> States:

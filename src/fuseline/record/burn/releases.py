@@ -34,6 +34,8 @@ UUIDS = _until(13)
 SHORT_IDS = range(14, 15)
 SCHEDULER_TUPLES = _until(14)
 COSINE_TAGGED_LINEAR = _until(20)
+ONLY_GELU = _until(20)
+"""Later, a transformer can have another activation, but its file does not say so."""
 COLLAPSED_CONSTANTS = _since(21)
 BOOL_STORAGE = _since(21)
 BURNPACK = _since(19)

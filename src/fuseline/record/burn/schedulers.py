@@ -207,11 +207,10 @@ def planned_advance(progress: Progress, scheduler: Any) -> Callable[[], None]:
     counterpart = _counterpart(scheduler)
     if progress.kind != counterpart.kind:
         raise RecordError(f"it holds a {progress.kind}, and a {kind_of(scheduler)} takes a {counterpart.kind}")
-    groups = scheduler.optimizer.param_groups
     try:
         if (steps := counterpart.steps(scheduler, progress.fields)) < 0:
             raise ValueError("it is before the first step")
-        rates = [counterpart.rate(scheduler, group, steps) for group in range(len(groups))]
+        rates = [counterpart.rate(scheduler, group, steps) for group in range(len(scheduler.optimizer.param_groups))]
     except (ArithmeticError, ValueError) as error:
         raise RecordError(
             f"{progress.fields} is not on this scheduler's course ({error}); give it the settings that Burn's had"
@@ -219,7 +218,8 @@ def planned_advance(progress: Progress, scheduler: Any) -> Callable[[], None]:
 
     def advance() -> None:
         scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": steps, "_last_lr": rates})
-        for group, rate in zip(groups, rates, strict=True):
+        # Loading the optimizer replaces its groups, so they are looked up only now.
+        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     return advance

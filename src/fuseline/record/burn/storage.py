@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -89,3 +90,5 @@ def write_documents(documents: Mapping[Path, Document]) -> None:
                 file = stack.enter_context(replace_durably(path))
                 file.writelines(encode(document))
                 file.flush()
+                # Some file systems find out only now that they are full.
+                os.fsync(file.fileno())
