@@ -2,6 +2,8 @@ import copy
 import io
 import math
 import pickle
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -66,13 +68,31 @@ def test_engines_are_ordinary_modules(lawn, kind):
 @pytest.mark.parametrize("kind", [ExactInference, partial(ImportanceInference, samples=100)])
 def test_engines_compile(kind):
     engine = kind(Network([Node(Embedding("x")), Node(Binary("a"), "x", nn.Linear(2, 1))]))
-    compiled = torch.compile(engine, backend="eager")
+    traced = []
+
+    def backend(graph, inputs):
+        traced.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    compiled = torch.compile(engine, backend=backend)
     for seen in (torch.tensor([1, -1]), torch.tensor([-1, 0])):
         evidence, answers = {"x": torch.randn(2, 2), "a": seen}, []
         for run in (engine, compiled):
             torch.manual_seed(1)
             answers.append(run("a", evidence)["a"])
         assert_close(*answers)
+    # Reading evidence, eliminating and averaging stay out of the graphs.
+    assert traced
+    assert not {"aminmax", "amax"} & set(traced)
+
+
+def test_a_query_does_not_load_the_tracer():
+    script = (
+        "import sys; from fuseline.concepts import *\n"
+        "ExactInference(Network([Node(Binary('a'), (), Table([0.5, 0.5]))]))('a', {'a': 'yes'})\n"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("kind", ENGINES)
@@ -235,3 +255,32 @@ def test_nan_from_a_module_reaches_its_row_alone(neural, kind):
     x = torch.tensor([[0, 1, 2], [0, math.nan, 2]]).double()
     answer = kind(neural)("y", {"x": x})
     assert answer["y"].isnan().all(1).tolist() == [False, True] and answer.likeliest("y")[1] is None
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_a_float32_module_reads_a_float64_table(kind):
+    prior = Table([0.0, 1.0], torch.float64)
+    network = Network([Node(Binary("a"), (), prior), Node(Binary("b"), "a", nn.Linear(1, 1))])
+    assert kind(network)("b")["b"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_evidence_is_not_taken_for_names_nor_a_set_for_rows(lawn, kind):
+    with pytest.raises(TypeError, match="values go in evidence= or do="):
+        kind(lawn)({"sky": "clear"})
+    with pytest.raises(TypeError, match="To see one of several states"):
+        kind(lawn)("wet", {"sky": {"clear", "cloudy"}})
+
+
+def test_a_set_is_refused_only_where_order_matters(lawn):
+    assert set(ExactInference(lawn)({"wet", "rain"})) == {"wet", "rain"}
+    with pytest.raises(TypeError, match="a set has none"):
+        ExactInference(lawn).joint({"wet", "rain"})
+    with pytest.raises(TypeError, match="a set has none"):
+        Node(Binary("c"), {"a", "b"}, nn.Linear(2, 1))
+
+
+def test_counts_are_whole_numbers(lawn):
+    assert BeliefPropagationInference(lawn, iterations=1e2)("wet").converged.all()
+    with pytest.raises(ValueError, match="whole number above zero"):
+        ImportanceInference(lawn, 0.5)

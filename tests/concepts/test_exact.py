@@ -104,6 +104,9 @@ def test_every_kind_of_answer_equals_brute_force(seed):
     check(answer.log_evidence, total.log())
     for axis, name in enumerate(names):
         check(answer[name], posterior([axis]))
+    with torch.no_grad():
+        for name, marginal in engine(None, evidence, do).items():
+            check(marginal, answer[name])
     axes = random.permutation(len(names))[:3].tolist()
     check(engine(names[axes[0]], evidence, do)[names[axes[0]]], posterior(axes[:1]))
     check(engine.joint([names[axis] for axis in axes], evidence, do), posterior(axes))
@@ -202,12 +205,13 @@ def test_training_on_incomplete_labels_finds_the_most_likely_tables():
     assert engine("a").probability("a", "yes").item() == pytest.approx(7 / 16, abs=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_hundreds_of_observations_that_cancel_do_not_underflow(dtype):
+@pytest.mark.parametrize(("dtype", "gradients"), [(torch.float32, True), (torch.float64, True), (torch.float64, False)])
+def test_hundreds_of_observations_that_cancel_do_not_underflow(dtype, gradients):
     signs = [Node(Binary(f"s{i}"), "cause", Table([[0.999, 0.001], [0.001, 0.999]], dtype)) for i in range(600)]
     network = Network([Node(Binary("cause"), (), Table([0.25, 0.75], dtype)), *signs])
     evidence = {f"s{i}": ["yes" if i < 300 else "no", None] for i in range(600)}
-    answer = ExactInference(network)("cause", evidence)
+    with torch.set_grad_enabled(gradients):
+        answer = ExactInference(network)("cause", evidence)
     assert_close(answer["cause"], torch.tensor([[0.25, 0.75]] * 2, dtype=dtype))
     assert_close(answer.log_evidence[0], torch.tensor(300 * math.log(0.999 * 0.001), dtype=dtype))
 

@@ -118,3 +118,9 @@ def test_a_concept_vector_finds_a_planted_direction_and_its_effect():
     assert vector.p_value(absent, 0, shuffles=19) == 0.05 and vector.p_value(absent, 2, shuffles=19) > 0.3
     assert concepts.ConceptVector(model, "0", absent[:70], absent[70:]).accuracy < 0.65
     assert model.training and not model[0]._forward_hooks
+
+
+def test_a_concept_vector_needs_a_layer_with_rows_first():
+    model = nn.Sequential(nn.Flatten(0, 1), nn.Linear(3, 1))
+    with pytest.raises(ValueError, match="rows first"):
+        concepts.ConceptVector(model, "0", torch.randn(6, 2, 3), torch.randn(6, 2, 3))

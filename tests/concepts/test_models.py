@@ -170,3 +170,12 @@ def test_the_example_solves_xor_with_embeddings():
     assert example["accuracy"](example["xor"], example["MODELS"]["CEM"], seed=0, epochs=10) > 95
     for data in example["DATA"].values():
         assert math.isclose(data()[2].float().mean(), 0.45, abs_tol=0.1)
+
+
+def test_concepts_keep_their_states_and_their_order():
+    with pytest.raises(TypeError, match=r"Categorical\(name, states\)"):
+        concepts.ConceptBottleneck(nn.Identity(), 2, {"colour": ["red", "green", "blue"]}, "both")
+    with pytest.raises(TypeError, match="a set has none"):
+        concepts.ConceptBottleneck(nn.Identity(), 2, set(NAMES), "both")
+    with pytest.raises(TypeError, match="a set has none"):
+        concepts.GraphBottleneck(nn.Identity(), 2, NAMES, "both", {"both": set(NAMES)})

@@ -96,3 +96,10 @@ def test_expected_information_is_the_mutual_information_of_the_joint(lawn):
         joint = engine.joint([name, "rain"], evidence)
         apart = joint.sum(1, keepdim=True) * joint.sum(2, keepdim=True)
         assert_close(gain, (joint * (joint / apart).log()).nansum((1, 2)))
+
+
+def test_misplaced_arguments_are_refused(lawn):
+    with pytest.raises(TypeError, match="values go in evidence="):
+        expected_information(ExactInference(lawn), "rain", {"wet": "yes"})
+    with pytest.raises(TypeError, match="engine=ExactInference"):
+        counterfactual(lawn, "wet", {}, {"rain": "no"}, noise="gumbel", engine=ExactInference(lawn))

@@ -85,6 +85,11 @@ class ConceptVector:
         def catch(module: nn.Module, inputs: object, activation: object) -> Tensor:
             if not isinstance(activation, Tensor):
                 raise TypeError(f"the layer {self.layer!r} returns a {type(activation).__name__}, not a tensor")
+            if activation.shape[:1] != x.shape[:1]:
+                raise ValueError(
+                    f"the layer {self.layer!r} returns the shape {list(activation.shape)} for {len(x)} rows; choose "
+                    "one that has the rows first"
+                )
             caught.append(activation.detach().requires_grad_())
             # The next layer may work in place.
             return caught[-1].clone()

@@ -40,6 +40,8 @@ def counterfactual(
     """
     if noise not in COUPLINGS:
         raise unknown("noise model", noise, COUPLINGS)
+    if isinstance(engine, BaseInference):
+        raise TypeError(f"an engine is built for the twin network, so give its class: engine={type(engine).__name__}")
     asked = Question(network, variables, evidence).variables
     settings = Question(network, [], do=do).do
     nodes = [network.node(name) for name in network.names]

@@ -87,6 +87,11 @@ def _tensor(variable: Discrete, value: Any, like: Tensor) -> Tensor:
     """Python's and NumPy's values as a tensor of states' positions or of probabilities."""
     if hasattr(value, "__array__") and numpy.asarray(value).dtype.kind in "biuf":
         return torch.tensor(numpy.array(value))
+    if isinstance(value, set | frozenset):
+        raise TypeError(
+            f"{variable.name!r} cannot take a set. To see one of several states, give a dict with 1 for each of them "
+            "and 0 for the others; for a state in each row, give a list"
+        )
     rows = list(value) if hasattr(value, "__iter__") else [value]
     if all(issubclass(kind, str | None) for kind in set(map(type, rows))):
         positions = {state: UNSEEN if state is None else variable.index(state) for state in dict.fromkeys(rows)}
@@ -148,7 +153,7 @@ def _continuous(variable: Continuous, value: Any, like: Tensor) -> Given:
         value = [math.nan if row is None else row for row in value]
     try:
         numbers = _column(variable, torch.as_tensor(value, dtype=like.dtype, device=like.device))
-    except TypeError:
+    except (TypeError, ValueError):
         raise TypeError(
             f"{variable.name!r} is continuous and takes numbers, with None or NaN for unseen, not {value!r}"
         ) from None

@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+FEW_CELLS = 200
+"""Up to here, one slow kernel takes less time than starting the many fast ones of `logsumexp`."""
+
 
 def log(probabilities: Tensor) -> Tensor:
     """The logarithm, with a gradient of zero at zero."""
@@ -23,8 +26,15 @@ def exponentiate(logs: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     return weights, total, (total.log() + peak).squeeze(axis)
 
 
+def is_small(logs: Tensor) -> bool:
+    """Whether only the number of operations counts, and not their speed or their gradients."""
+    return not logs.requires_grad and 0 < logs.numel() <= FEW_CELLS
+
+
 def log_sum(logs: Tensor, axis: int) -> Tensor:
     """`logsumexp`, whose own gradient is NaN where all is impossible."""
+    if is_small(logs):
+        return logs.logcumsumexp(axis).select(axis, -1)
     return exponentiate(logs, axis)[2] if logs.requires_grad else logs.logsumexp(axis)
 
 

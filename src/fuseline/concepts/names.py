@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 LISTED = 8
 
@@ -34,7 +34,18 @@ def listing(items: Sequence[object]) -> str:
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """One name may stand for a list of one."""
+    # Evidence in the place of the names would otherwise lose its values, and ask about its keys.
+    if isinstance(names, Mapping):
+        raise TypeError(
+            f"expected a list of names, not a dict with the keys {listing(list(names))}; values go in evidence= or do="
+        )
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def require_order(items: object, what: str) -> None:
+    """A set of strings has another order in each process."""
+    if isinstance(items, set | frozenset):
+        raise TypeError(f"the order of {what} matters, and a set has none; give a list")
 
 
 def require_distinct(names: Iterable[str], what: str) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fuseline.concepts.conditionals import Conditional, Table
 from fuseline.concepts.drawing import graph_dot, graph_svg
-from fuseline.concepts.names import as_names, require_distinct, unknown
-from fuseline.concepts.variables import Discrete, Variable
+from fuseline.concepts.names import as_names, require_distinct, require_order, unknown
+from fuseline.concepts.variables import Discrete, Embedding, Variable
 
 
 class Node(nn.Module):
@@ -33,6 +33,7 @@ class Node(nn.Module):
             raise TypeError(
                 f"the conditional of {variable.name!r} is a {type(conditional).__name__}; give a Table or an nn.Module"
             )
+        require_order(parents, f"the parents of {variable.name!r}")
         self.variable, self.parents, self.conditional = variable, as_names(parents), conditional
         require_distinct(self.parents, f"the parents of {variable.name!r}")
         if self.parents and conditional is None:
@@ -85,6 +86,7 @@ class Network(nn.Module):
         require_distinct(self.names, "the names of a network's variables")
         self.variables = {node.variable.name: node.variable for node in nodes}
         self.inputs = tuple(node.variable.name for node in nodes if node.conditional is None)
+        self.embeddings = tuple(name for name, variable in self.variables.items() if isinstance(variable, Embedding))
         self._parents = {node.variable.name: node.parents for node in nodes}
         for node in nodes:
             self._check(node)

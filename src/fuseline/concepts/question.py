@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from fuseline.concepts.conditionals import Table
 from fuseline.concepts.evidence import Given, Values, read_value
 from fuseline.concepts.logarithms import log
 from fuseline.concepts.names import as_names
@@ -32,7 +33,7 @@ class Question:
     ) -> None:
         self.network = network
         if variables is None:
-            variables = [name for name in network.names if not isinstance(network.variables[name], Embedding)]
+            variables = [name for name in network.names if name not in network.embeddings]
         self.variables = tuple(network.variable(name).name for name in as_names(variables))
         self.evidence = self._read("evidence", evidence)
         self.do = self._read("do", do)
@@ -40,22 +41,24 @@ class Question:
         self.rows = self._count_rows()
         self._check_evidence()
         needed = {*self.variables, *self.evidence, *self.labels}
+        self._parents: dict[str, tuple[str, ...]] = {}
         for name in network.order[::-1]:
             if name in needed:
-                needed.update(self.parents(name))
-        self.order = tuple(name for name in network.order if name in needed)
-        for name in self.order:
-            if name in network.inputs and not self.is_set(name):
+                parents = self._parents[name] = () if self.is_set(name) else network.parents(name)
+                needed.update(parents)
+        self.order = tuple(self._parents)[::-1]
+        for name in network.inputs:
+            if name in needed and not self.is_set(name):
                 raise ValueError(f"{name!r} is an input; give it for every row, as in evidence={{{name!r}: ...}}")
 
     def _read(self, argument: str, values: Values | None) -> dict[str, Given]:
         if not isinstance(values, Mapping | None):
             raise TypeError(f"{argument} is a dict from variables' names to values, not a {type(values).__name__}")
-        found = {}
+        found, like = {}, self.network.empty
         for name, value in (values or {}).items():
             variable = self.network.variable(name)
             if value is not None:
-                found[name] = read_value(variable, value, self.network.empty, likelihood=argument == "evidence")
+                found[name] = read_value(variable, value, like, likelihood=argument == "evidence")
         return found
 
     def _count_rows(self) -> int:
@@ -94,12 +97,14 @@ class Question:
 
     def sources(self) -> dict[str, tuple[str, ...]]:
         """For each variable, the random ones that it depends on directly or through embeddings."""
-        found: dict[str, tuple[str, ...]] = {}
-        for name in self.order:
-            random: list[str] = []
-            for parent in self.parents(name):
-                random += found[parent] if isinstance(self.network.variables[parent], Embedding) else [parent]
-            found[name] = tuple(dict.fromkeys(random))
+        found = {name: self._parents[name] for name in self.order}
+        embeddings = self.network.embeddings
+        if embeddings:
+            for name in self.order:
+                random: list[str] = []
+                for parent in found[name]:
+                    random += found[parent] if parent in embeddings else [parent]
+                found[name] = tuple(dict.fromkeys(random))
         return found
 
     def predict(self, name: str, values: Mapping[str, Tensor]) -> Tensor:
@@ -126,6 +131,9 @@ class Question:
         rows = self.rows if any(value.shape[1] != 1 for value in inputs) else 1
         flat = [value.expand(worlds, rows, *value.shape[2:]).flatten(0, 1) for value in inputs]
         output: Tensor = node([self.network.variables[parent] for parent in node.parents], flat)
+        if isinstance(node.conditional, Table):
+            # A table may be wider than the modules that read it.
+            output = output.to(self.network.empty.dtype)
         return torch.unflatten(output, 0, (worlds, rows))
 
     def expand(self, name: str, value: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, require_positive, require_possible
+from fuseline.concepts.engines.base import BaseInference, as_count, require_positive, require_possible
 from fuseline.concepts.engines.factors import BYTES, Factor, Factorization, align
 from fuseline.concepts.engines.memory import MEMORY_LIMIT, require_memory
 from fuseline.concepts.evidence import Values
@@ -41,10 +41,11 @@ class BeliefPropagationInference(BaseInference):
         memory_limit: float = MEMORY_LIMIT,
     ) -> None:
         super().__init__(network)
-        require_positive(iterations=iterations, tolerance=tolerance, memory_limit=memory_limit)
+        require_positive(tolerance=tolerance, memory_limit=memory_limit)
         if not 0 <= damping < 1:
             raise ValueError(f"damping is at least 0 and below 1, not {damping!r}")
-        self.iterations, self.tolerance, self.damping, self.memory_limit = iterations, tolerance, damping, memory_limit
+        self.iterations = as_count("iterations", iterations)
+        self.tolerance, self.damping, self.memory_limit = tolerance, damping, memory_limit
 
     def query(self, variables: Names = None, evidence: Values | None = None, do: Values | None = None) -> Answer:
         question = Question(self.network, variables, evidence, do)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.engines.factors import Factor, Scope, align, sum_to
-from fuseline.concepts.logarithms import exponentiate, log_sum
+from fuseline.concepts.logarithms import exponentiate, is_small, log_sum
 from fuseline.concepts.tracing import untraced
 
 Buckets = Mapping[str, Scope]
@@ -21,6 +21,7 @@ Buckets = Mapping[str, Scope]
 
 HOPELESS = 40
 """A table over this many variables fits in no memory, so no time is spent on making it smaller."""
+LOWEST = torch.finfo(torch.float64).min
 
 
 @untraced
@@ -37,7 +38,11 @@ def plan_buckets(scopes: tuple[Scope, ...], sizes: tuple[tuple[str, int], ...]) 
         around = neighbours[name]
         if len(around) >= HOPELESS:
             return math.inf, 0
-        return sum([len(around - neighbours[other]) for other in around]), math.prod([size[other] for other in around])
+        strangers, cells = 0, 1
+        for other in around:
+            strangers += len(around - neighbours[other])
+            cells *= size[other]
+        return strangers, cells
 
     costs, buckets = {name: cost(name) for name in size}, dict[str, set[str]]()
     while costs:
@@ -47,12 +52,18 @@ def plan_buckets(scopes: tuple[Scope, ...], sizes: tuple[tuple[str, int], ...]) 
             buckets.update((name, set(left[index + 1 :])) for index, name in enumerate(left))
             break
         new_edges, _ = costs.pop(name)
-        rest = buckets[name] = neighbours.pop(name) - {name}
+        rest = buckets[name] = neighbours.pop(name)
+        rest.remove(name)
         for other in rest:
             neighbours[other] |= rest
             neighbours[other].remove(name)
         for other in rest.union(*(neighbours[other] for other in rest)) if new_edges else rest:
-            costs[other] = cost(other)
+            strangers, cells = costs[other]
+            if new_edges or strangers == math.inf:
+                costs[other] = cost(other)
+            else:
+                # It has only lost a neighbour, to whom all outside the bucket were strangers.
+                costs[other] = strangers - 2 * (len(neighbours[other]) - len(rest)), cells // size[name]
     place = {name: index for index, name in enumerate(buckets)}
     return {name: (name, *sorted(rest, key=place.__getitem__)) for name, rest in buckets.items()}
 
@@ -64,8 +75,10 @@ def _go_up(buckets: Buckets, factors: Sequence[Factor], eliminate: Callable[[str
     for factor in factors:
         waiting[min(factor.scope, key=place.__getitem__) if factor.scope else None].append(factor)
     for name, scope in buckets.items():
-        # Small terms first, so that few additions have the full size.
-        terms = sorted((align(factor.logs, factor.scope, scope) for factor in waiting.pop(name)), key=Tensor.numel)
+        terms = [align(logs, own, scope) for own, logs in waiting.pop(name)]
+        if len(terms) > 2:
+            # Small terms first, so that few additions have the full size.
+            terms.sort(key=Tensor.numel)
         message = eliminate(name, functools.reduce(torch.add, terms))
         waiting[scope[1] if len(scope) > 1 else None].append(Factor(scope[1:], message))
     return [factor.logs for factor in waiting[None]]
@@ -82,11 +95,16 @@ def sum_product(
     for name, scope in buckets.items():
         if name in needed:
             needed.update(scope[1:2])
-    conditionals: dict[str, tuple[Tensor, Tensor]] = {}
+    conditionals: dict[str, tuple[Tensor, Tensor | None]] = {}
 
     def eliminate(name: str, logs: Tensor) -> Tensor:
         if name not in needed:
             return log_sum(logs, 0)
+        if is_small(logs):
+            message = log_sum(logs, 0)
+            # Where all is impossible, the conditional must be zero and not NaN.
+            conditionals[name] = (logs - message.clamp(min=LOWEST)).exp(), None
+            return message
         weights, total, message = exponentiate(logs, 0)
         conditionals[name] = weights, total
         return message
@@ -97,7 +115,7 @@ def sum_product(
         name, (weights, total) = conditionals.popitem()
         rest = buckets[name][1:]
         above = sum_to(beliefs[rest[0]], buckets[rest[0]], rest) if rest else 1
-        beliefs[name] = weights * (above / total)
+        beliefs[name] = weights * (above if total is None else above / total)
     posteriors = [
         zero.new_ones(1) if home is None else sum_to(beliefs[home], buckets[home], scope)
         for home, scope in zip(homes, wanted, strict=True)

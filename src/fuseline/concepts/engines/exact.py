@@ -13,7 +13,7 @@ from fuseline.concepts.engines.elimination import Buckets, max_product, plan_buc
 from fuseline.concepts.engines.factors import BYTES, Factorization, Scope, align
 from fuseline.concepts.engines.memory import MEMORY_LIMIT, require_memory
 from fuseline.concepts.evidence import UNSEEN, Values
-from fuseline.concepts.names import require_distinct
+from fuseline.concepts.names import require_distinct, require_order
 from fuseline.concepts.network import Network
 from fuseline.concepts.question import Names, Question
 from fuseline.concepts.variables import Discrete
@@ -68,6 +68,7 @@ class ExactInference(BaseInference):
 
     def joint(self, variables: Names, evidence: Values | None = None, do: Values | None = None) -> Tensor:
         """The posterior of discrete variables together, with an axis for the rows and then one for each variable."""
+        require_order(variables, "the variables of a joint")
         question = Question(self.network, variables, evidence, do)
         names = question.variables
         require_distinct(names, "the variables of a joint")

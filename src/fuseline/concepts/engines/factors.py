@@ -2,8 +2,8 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +23,7 @@ ACTIVATION_COPIES = 3
 """A layer's output, that of its activation, and a gradient."""
 
 
-@dataclass(frozen=True)
-class Factor:
+class Factor(NamedTuple):
     scope: Scope
     logs: Tensor
     """An axis for each variable of the scope, then the rows or one. Rows come last so that sums run over vectors."""
@@ -49,17 +48,18 @@ class Factorization:
             for name in question.order
             if isinstance(variable := variables[name], Discrete) and name not in self.known
         }
-        self.sources = {
-            name: tuple(source for source in sources if source not in self.known)
-            for name, sources in question.sources().items()
-        }
-        for name, sources in self.sources.items():
+        self.sources: dict[str, Scope] = {}
+        for name, sources in question.sources().items():
+            uncertain = []
             for source in sources:
-                if source not in self.sizes:
+                if source in self.sizes:
+                    uncertain.append(source)
+                elif source not in known:
                     raise ValueError(
                         f"{name!r} depends on the continuous {source!r}, whose values cannot be listed. See or set "
                         f"{source!r} in every row, or use ImportanceInference"
                     )
+            self.sources[name] = tuple(uncertain)
         self.scopes = {
             name: (*self.sources[name], name) if name in self.sizes else self.sources[name]
             for name in question.order
@@ -77,7 +77,7 @@ class Factorization:
 
     def bytes_per_row(self) -> int:
         """An estimate for the factors and for the modules that fill them, less what is computed once for each row."""
-        total = sum(2 * BYTES * self.cells(scope) for scope in self.scopes.values())
+        total = 2 * BYTES * sum(map(self.cells, self.scopes.values()))
         averaged = [name for name in self.question.variables if name not in self.sizes and name not in self.known]
         for name in {*self.scopes, *averaged}:
             if self.sources[name] and not isinstance(self.conditionals[name], Table):
@@ -105,13 +105,13 @@ class Factorization:
 
     def _logs(self, name: str) -> Tensor:
         seen = self.question.evidence.get(name)
-        if seen is not None and not isinstance(self.network.variables[name], Discrete):
-            return self._unfold(name, masked_log_density(self._tabulate(name), seen.value, seen.present))
         table = self.conditionals[name]
         if isinstance(table, Table) and not self.question.is_set(name):
             logs = self._select(table.log_probabilities, (*self.network.parents(name), name))
             if setting := self.question.do.get(name):
                 logs = torch.where(setting.present, self._own_state(name, log(setting.value).T), logs)
+        elif seen is not None and not isinstance(self.network.variables[name], Discrete):
+            return self._unfold(name, masked_log_density(self._tabulate(name), seen.value, seen.present))
         else:
             logs = self._own_state(name, self._unfold(name, self._tabulate(name).transpose(1, 2)))
         return logs if seen is None or seen.known else logs + self._own_state(name, log(seen.value).T.contiguous())
@@ -122,13 +122,15 @@ class Factorization:
 
     def _select(self, table: Tensor, family: Scope) -> Tensor:
         """Trades the axes of the known variables for one axis of rows."""
-        if any(name in self._positions for name in family):
-            index: list[int | slice] = [self._positions.get(name, slice(None)) for name in family]
-            table = table[tuple(index)]
-            family = tuple(name for name in family if name not in self._positions)
+        if self.known.keys().isdisjoint(family):
+            return table.unsqueeze(-1)
+        named = self._positions
+        index: list[int | slice | None] = [named.get(name, slice(None)) for name in family]
+        family = tuple([name for name in family if name not in named])
         known = [axis for axis, name in enumerate(family) if name in self.known]
         if not known:
-            return table.unsqueeze(-1)
+            return table[(*index, None)]
+        table = table[tuple(index)]
         table = table.movedim(known, list(range(-len(known), 0)))
         states: list[Tensor | EllipsisType] = [..., *(self.known[family[axis]].argmax(-1) for axis in known)]
         return table[tuple(states)]
@@ -180,11 +182,16 @@ def align(tensor: Tensor, scope: Scope, target: Scope) -> Tensor:
     """A view with an axis for each variable of the target, of size one for those that the scope lacks."""
     if scope == target:
         return tensor
-    axes = [scope.index(name) for name in target if name in scope]
-    shape = [tensor.shape[scope.index(name)] if name in scope else 1 for name in target]
+    sizes, axes, shape = tensor.shape, [], []
+    for name in target:
+        if name in scope:
+            axes.append(scope.index(name))
+            shape.append(sizes[axes[-1]])
+        else:
+            shape.append(1)
     if axes != sorted(axes):
         tensor = tensor.permute(*axes, len(scope))
-    return tensor.view(*shape, tensor.shape[-1])
+    return tensor if len(scope) == len(target) else tensor.view(*shape, sizes[-1])
 
 
 def sum_to(tensor: Tensor, scope: Scope, target: Scope) -> Tensor:

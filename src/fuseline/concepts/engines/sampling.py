@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, require_positive, require_possible
+from fuseline.concepts.engines.base import BaseInference, as_count, require_positive, require_possible
 from fuseline.concepts.engines.sweep import require_downstream, sweep
 from fuseline.concepts.evidence import UNSEEN, Values
 from fuseline.concepts.logarithms import log, normalize
@@ -33,8 +33,7 @@ Draws = Iterator[tuple[dict[str, Tensor], Tensor]]
 class Sampler(BaseInference):
     def __init__(self, network: Network, samples: int = 10_000) -> None:
         super().__init__(network)
-        require_positive(samples=samples)
-        self.samples = int(samples)
+        self.samples = as_count("samples", samples)
 
     def extra_repr(self) -> str:
         return f"samples={self.samples}"

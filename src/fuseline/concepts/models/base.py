@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fuseline.concepts.answer import Answer
 from fuseline.concepts.engines.forward import require_chance, run_forward
 from fuseline.concepts.evidence import Values
-from fuseline.concepts.names import as_names
+from fuseline.concepts.names import as_names, require_order
 from fuseline.concepts.network import Network, Node
 from fuseline.concepts.question import Question
 from fuseline.concepts.variables import Binary, Embedding, Variable
@@ -92,6 +92,9 @@ class ConceptModel(nn.Module):
 
 
 def as_variables(variables: Variables) -> list[Variable]:
+    if isinstance(variables, Mapping):
+        raise TypeError("concepts and tasks go in a list, not a dict; give states as in Categorical(name, states)")
+    require_order(variables, "concepts and tasks")
     listed = [variables] if isinstance(variables, str | Variable) else list(variables)
     for variable in listed:
         if not isinstance(variable, str | Variable) or isinstance(variable, Embedding):

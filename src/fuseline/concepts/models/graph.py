@@ -16,7 +16,7 @@ from fuseline.concepts.models.base import (
     names_of,
     perceptron,
 )
-from fuseline.concepts.names import as_names, unknown
+from fuseline.concepts.names import as_names, require_order, unknown
 from fuseline.concepts.network import Node
 from fuseline.concepts.variables import Discrete, Embedding, Variable
 
@@ -98,6 +98,7 @@ def _families(variables: Sequence[Variable], parents: Parents) -> list[tuple[Var
     by_name = {variable.name: variable for variable in variables}
     listed = {child: as_names(names) for child, names in parents.items()}
     for child, names in listed.items():
+        require_order(parents[child], f"the parents of {child!r}")
         for name in (child, *names):
             if name not in by_name:
                 raise unknown("concept or task of this model", name, by_name)
