@@ -83,7 +83,7 @@ def test_engines_compile(kind):
         assert_close(*answers)
     # Reading evidence, eliminating and averaging stay out of the graphs.
     assert traced
-    assert not {"aminmax", "amax"} & set(traced)
+    assert not {"long", "amax"} & set(traced)
 
 
 def test_a_query_does_not_load_the_tracer():
