@@ -31,6 +31,13 @@ Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 # Each input shape, mode and thread count is a recompilation. Past this many, Dynamo runs the model as it is.
 RECOMPILE_LIMIT = 64
 
+COMPILED = "_orig_mod"
+"""What `torch.compile` puts into the keys of a module that it wraps."""
+EXTRA_STATE = "_extra_state"
+VERSIONS = "_metadata"
+"""The attribute of a state dict in which PyTorch passes each module's version to its loader."""
+LAST_RATES = "_last_lr"
+"""In a scheduler's state."""
 TRACED_PAD = torch._C._nn.pad
 """What Dynamo's graph calls for `functional.pad`."""
 
@@ -329,6 +336,12 @@ def global_operator_handlers() -> dict[Any, Any]:
     from torch.distributed.tensor import DTensor
 
     return DTensor._op_dispatcher._custom_op_handlers
+
+
+def operator_names() -> list[str]:
+    """Of all that are registered, as in `aten.add.Tensor`."""
+    names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names())
+    return [name if name.count(".") == 2 else f"{name}.default" for name in names]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -6,11 +6,10 @@ import random
 import signal
 import sys
 import time
-import zlib
 
-import numpy
 import pytest
 import torch
+import xxhash
 from torch import nn
 
 from fuseline import record
@@ -158,14 +157,10 @@ def test_damage_anywhere_in_a_large_tensor_is_noticed(path):
             file.write(good)
 
 
-def test_the_checksum_is_as_specified_and_sees_swaps():
-    content = numpy.random.default_rng(0).integers(256, size=130 * 4096 + 5, dtype=numpy.uint8)
-    words = content[:-5].view("<u8").reshape(130, 512)
-    lines = [line for block in (words[:128], words[128:]) for line in (*block, *block.T)]
-    sums = b"".join((sum(line.tolist()) % 2**64).to_bytes(8, "little") for line in lines)
-    assert container.checksum(content) == (original := zlib.crc32(sums + content[-5:].tobytes()))
-    words[[0, 1]] = words[[1, 0]]
-    assert container.checksum(content) != original
+def test_a_tensors_checksum_is_the_xxh3_of_its_bytes(path):
+    record.save(path, extra=(tensor := torch.randn(200_001)))
+    stated = container.Container(path).metadata["fuseline.checksums"]
+    assert stated == xxhash.xxh3_64_hexdigest(tensor.numpy().tobytes())
 
 
 def test_a_later_format_asks_for_an_upgrade(path, monkeypatch):

@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy
 import safetensors
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
@@ -45,7 +46,9 @@ _CHECKSUM_AT = 8 + len(f'{{"{_METADATA}":{{"{_HEADER_CHECKSUM}":"')
 _BLANK = "0" * 8
 _LINE_BYTES = 64
 _MOST_HEADER_BYTES = 100_000_000
-_ROW_WORDS, _BLOCK_BYTES = 512, 1 << 19
+_DIGITS = 16
+"""Of a tensor's XXH3. A CRC-32, which serves for the header, would be slower than all the rest of a load."""
+_BLOCK_BYTES = 1 << 19
 _THREAD_BYTES = 1 << 20
 """Less is read sooner than it is handed to another thread."""
 _MOST_THREADS = 16
@@ -85,19 +88,6 @@ def tensor_from(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], offset:
     return (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype).view(shape)
 
 
-def checksum(content: NDArray[numpy.uint8], running: int = 0) -> int:
-    """The CRC-32 of each block's row and column sums, and of the bytes left over.
-
-    zlib's CRC of all bytes runs at 1 GB/s, slower than the rest of a load. No change to fewer than four words of a
-    block leaves its sums as they were.
-    """
-    whole = len(content) - len(content) % (8 * _ROW_WORDS)
-    for start in range(0, whole, _BLOCK_BYTES):
-        words = content[start : min(start + _BLOCK_BYTES, whole)].view("<u8").reshape(-1, _ROW_WORDS)
-        running = zlib.crc32(words.sum(0).data, zlib.crc32(words.sum(1).data, running))
-    return zlib.crc32(content[whole:].data, running)
-
-
 def write_container(
     file: BinaryIO,
     outlines: Mapping[str, Outline],
@@ -114,7 +104,7 @@ def write_container(
             raise RecordError(f"{name} is {dtype_name(outline.dtype)}, which safetensors lacks; cast or view it first")
         start, end = end, end + outline.nbytes
         entries[name] = {"dtype": DTYPE_NAMES[outline.dtype], "shape": outline.shape, "data_offsets": [start, end]}
-    sums = dict.fromkeys(entries, _BLANK)
+    sums = dict.fromkeys(entries, "0" * _DIGITS)
 
     def header() -> bytearray:
         ours = {_HEADER_CHECKSUM: _BLANK, _TENSOR_CHECKSUMS: "".join(sums.values())} if checksums else {}
@@ -132,13 +122,14 @@ def write_container(
     for name, tensor in tensors:
         if Outline(tensor.dtype, tuple(tensor.shape)) != outlines[name]:
             raise RecordError(f"{name} changed while it was being saved; save between steps")
-        content, running = bytes_of(tensor), 0
+        content, running = bytes_of(tensor), xxhash.xxh3_64()
         file.seek(data_start + entries[name]["data_offsets"][0])
         for start in range(0, len(content), _BLOCK_BYTES):
             block = content[start : start + _BLOCK_BYTES]
-            running = checksum(block, running) if checksums else 0
+            if checksums:
+                running.update(block.data)
             file.write(block.data)
-        sums[name] = f"{running:08x}"
+        sums[name] = running.hexdigest()
         del tensor, content
     file.seek(0)
     file.write(header())
@@ -209,17 +200,17 @@ class Container:
         stated = self.metadata.get(_TENSOR_CHECKSUMS, "")
         found = self._each(self._checksum, list(spans.values()))
         for number, name in enumerate(spans):
-            if f"{found[number]:08x}" != stated[8 * number : 8 * number + 8]:
+            if found[number] != stated[_DIGITS * number : _DIGITS * (number + 1)]:
                 raise RecordError(f"the checksum of {name} is wrong; {DAMAGED}")
 
-    def _checksum(self, span: list[int]) -> int:
-        (start, end), running = span, 0
+    def _checksum(self, span: list[int]) -> str:
+        (start, end), running = span, xxhash.xxh3_64()
         # PyTorch's memory starts on a cache line, and NumPy's need not.
         buffer = torch.empty(min(_BLOCK_BYTES, end - start), dtype=torch.uint8, device="cpu").numpy()
         for offset in range(start, end, _BLOCK_BYTES):
             self._read(offset, block := buffer[: end - offset])
-            running = checksum(block, running)
-        return running
+            running.update(block.data)
+        return running.hexdigest()
 
     def _each(self, function: Callable[[Any], _Result], jobs: list[Any]) -> list[_Result]:
         return list(self._pool.map(function, jobs) if min(self._threads, len(jobs)) > 1 else map(function, jobs))

@@ -9,14 +9,9 @@ from torch import nn
 from fuseline import torch_internals
 from fuseline.record.checkpoint import join
 from fuseline.record.errors import RecordError, listed
+from fuseline.torch_internals import COMPILED
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
-
-COMPILED = "_orig_mod"
-"""What `torch.compile` puts into the keys of a module that it wraps."""
-EXTRA_STATE = "_extra_state"
-VERSIONS = "_metadata"
-"""The attribute of a state dict in which PyTorch passes each module's version to its loader."""
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 

@@ -1,6 +1,7 @@
 """Saving and loading global tensors. The file holds them whole, so it does not depend on the number of ranks."""
 
 import hashlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
@@ -13,7 +14,7 @@ from fuseline.distributed import placement, sbp, to_global, to_local, world
 from fuseline.distributed.shares import own_box, shares_of
 from fuseline.record.checkpoint import Checkpoint
 from fuseline.record.container import Container
-from fuseline.record.errors import RecordError
+from fuseline.record.errors import RecordError, warn
 
 
 def write_on_first_rank(checkpoint: Checkpoint, write: Callable[[Checkpoint], None]) -> None:
@@ -34,7 +35,7 @@ def _gathered(value: Any) -> Any:
         return replace(value, **{field.name: _gathered(getattr(value, field.name)) for field in fields(value)})
     if type(value) in (list, tuple):
         return type(value)(map(_gathered, value))
-    return {key: _gathered(member) for key, member in value.items()} if type(value) is dict else value
+    return {key: _gathered(member) for key, member in value.items()} if type(value) in (dict, OrderedDict) else value
 
 
 @contextmanager
@@ -61,6 +62,8 @@ def open_on_all_ranks(read: Callable[[], tuple[Checkpoint, Container | None]]) -
         raise RecordError(f"ranks 0 and {strays[0]} see different files there; use a folder that all hosts share")
     if checkpoint.rng is not None:
         states = [checkpoint.rng, *checkpoint.rng.get("other_ranks", ())]
+        if distributed.get_rank() >= len(states) > 1:
+            warn(f"it has {len(states)} ranks' random states, so this rank repeats another's draws; seed it anew")
         checkpoint.rng = states[distributed.get_rank() % len(states)]
     return checkpoint, container
 

@@ -14,12 +14,13 @@ from fuseline.record.checkpoint import Checkpoint, ModelState, SchedulerState, j
 from fuseline.record.container import Container
 from fuseline.record.errors import RecordError, brief
 from fuseline.record.mismatches import Mismatches
-from fuseline.record.names import EXTRA_STATE, VERSIONS, Names, Rename, renamed, renamer
+from fuseline.record.names import Names, Rename, renamed, renamer
 from fuseline.record.optimizers import restore_optimizer
 from fuseline.record.randomness import generator_states, set_generator_states
 from fuseline.record.records import BatchNormRecord, is_batch_norm
 from fuseline.record.structure import detached
 from fuseline.record.transaction import Transaction, transaction
+from fuseline.torch_internals import EXTRA_STATE, VERSIONS
 
 
 @dataclass(frozen=True)

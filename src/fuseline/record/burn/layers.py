@@ -23,8 +23,9 @@ from fuseline.record.burn.schema import (
 from fuseline.record.burn.trees import nest
 from fuseline.record.checkpoint import join
 from fuseline.record.errors import RecordError, listed, warn
-from fuseline.record.names import EXTRA_STATE, Names
+from fuseline.record.names import Names
 from fuseline.record.records import is_batch_norm
+from fuseline.torch_internals import EXTRA_STATE
 
 _KINDS: dict[type[nn.Module], str] = {
     nn.Linear: "Linear",

@@ -17,6 +17,7 @@ from fuseline.record.burn.trees import has_tensors, nest
 from fuseline.record.errors import RecordError, listed, warn
 from fuseline.record.formats import Format
 from fuseline.record.names import kind_of
+from fuseline.torch_internals import LAST_RATES
 
 CONSTANT, COMPOSED = "ConstantScheduler", "ComposedScheduler"
 _SCALARS = {next(iter(fields_of(kind, LAST))): kind for kind in catalog.SCHEDULERS if kind != CONSTANT}
@@ -217,7 +218,7 @@ def planned_advance(progress: Progress, scheduler: Any) -> Callable[[], None]:
         ) from error
 
     def advance() -> None:
-        scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": steps, "_last_lr": rates})
+        scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": steps, LAST_RATES: rates})
         # Loading the optimizer replaces its groups, so they are looked up only now.
         for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
