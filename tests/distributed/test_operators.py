@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import pytest
 import torch
@@ -36,7 +37,13 @@ LAYERS = {
     ),
     "resampling": lambda: nn.Sequential(nn.Upsample(5), nn.Upsample(6, mode="trilinear"), nn.ReflectionPad3d(1)),
     "activations": lambda: nn.Sequential(nn.PReLU(16), nn.GELU(), nn.LeakyReLU(inplace=True), nn.Softmax(1)),
-    "across samples": lambda: Function(lambda _, x: x - x.mean(0) + x.var()),
+    "extremes": lambda: Function(
+        lambda _, x: (x - x.max() + x.amin(0) + x.max(1, True)[0] * x.argmax(1, True)) / x.norm(math.inf) + x.argmin()
+    ),
+    "attention": lambda: Function(
+        lambda _, x: functional.scaled_dot_product_attention(*[x.sum(2)] * 3, is_causal=True)
+    ),
+    "across samples": lambda: Function(lambda _, x: x - x.mean(0) + x.var() + x.sum(()) * x.mean(())),
 }
 
 
@@ -83,6 +90,36 @@ def test_a_layer_converts_any_sbp_also_with_an_empty_piece(on_ranks, name):
 @pytest.mark.parametrize("name", ["convolution", "batch norm"])
 def test_on_other_placements(on_ranks, name, ranks):
     on_ranks(4, in_every_sbp, name, ranks)
+
+
+@pytest.mark.parametrize("name", ["cumulative batch norm", "extremes"])
+def test_ranks_outside_the_placement_follow(on_ranks, name):
+    on_ranks(3, in_every_sbp, name, [0, 2])
+
+
+def compiled_without_samples():
+    layer, x = nn.BatchNorm1d(3, track_running_stats=False), torch.randn(4, 3, 5)
+    expected, where = layer(x), placement.all("cpu")
+    with torch.no_grad():
+        result = fuseline.compile(to_global(layer, where, sbp.broadcast))(spread(x, where, (sbp.split(0),)))
+    torch.testing.assert_close(whole(result), expected)
+
+
+def test_a_compiled_rank_with_no_samples_still_joins_the_collective(on_ranks):
+    on_ranks(3, compiled_without_samples)
+
+
+def changing_in_place():
+    where, x = placement.all("cpu"), torch.zeros(2, requires_grad=True)
+    (y := to_global(x.sigmoid(), where, sbp.split(0))).mul_(2).sum().backward()
+    assert x.grad.tolist() == [0.5, 0.5]
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        to_local(y).mul_(2)
+    assert whole(to_global(torch.ones(1), where, sbp.partial_sum).fill_(3)) == 3
+
+
+def test_changes_in_place_are_right_or_refused(on_ranks):
+    on_ranks(2, changing_in_place)
 
 
 def fused_kernels(name):
@@ -162,6 +199,7 @@ def random_numbers():
         torch.randn_like(copies),
         nn.init.normal_(copies),
     ]
+    drawn += [torch.empty_like(copies).exponential_(), torch.multinomial(torch.ones_like(copies)[..., 0], 9).float()]
     return to_local(drawn), to_local(functional.dropout(pieces))
 
 

@@ -44,7 +44,7 @@ def saving(path, initial):
     model.load_state_dict(initial)
     train(made_global(model), optimizer := adam(model), [1, 2])
     torch.manual_seed(distributed.get_rank())
-    record.save(path, model, optimizer, extra={"row": model[0][0].weight.detach()})
+    record.save(path, model, optimizer, extra=model[0][0].state_dict())
     assert path.exists()
     return torch.rand(1).item()
 
@@ -54,7 +54,7 @@ def resuming(path, is_global=True):
     extra = record.load(path, model, optimizer := adam(model))
     drawn = torch.rand(1).item()
     train(model, optimizer, [3, 4])
-    assert extra["row"].shape == (7, 5)
+    assert extra["weight"].shape == (7, 5)
     state = model.state_dict()
     return to_local(to_global(state, placement.all("cpu"), sbp.broadcast)) if is_global else state, drawn
 

@@ -165,3 +165,26 @@ def data_parallel(order):
 @pytest.mark.parametrize("order", ["inside", "outside"])
 def test_distributed_data_parallel_keeps_the_kernels_and_their_fusions(on_ranks, order):
     assert on_ranks(2, data_parallel, order) == [(12, [])] * 2
+
+
+def two_placements():
+    places, x = [placement("cpu", [0]), placement.all("cpu"), placement("cpu", [1])], torch.randn(4, 3).double()
+    for kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        for way in ("fused", "foreach"):
+            reference = nn.Sequential(*(nn.Linear(3, 3) for _ in places)).double()
+            stages = [
+                to_global(copy.deepcopy(s), where, sbp.broadcast) for s, where in zip(reference, places, strict=True)
+            ]
+            # Both take the hooks off the parameters.
+            model = copy.deepcopy(nn.Sequential(*stages).to("cpu"))
+            y = to_global(x, places[0], sbp.broadcast)
+            for stage, where in zip(model, places, strict=True):
+                y = stage(to_global(y, where, sbp.split(0)))
+            for each, result in ((reference, reference(x)), (model, y)):
+                result.sin().sum().backward()
+                kind(each.parameters(), lr=0.1, **{way: True}).step()
+            assert_same_state(model, reference, 1e-10)
+
+
+def test_one_optimizer_trains_all_placements_also_of_a_deep_copy(on_ranks):
+    on_ranks(2, two_placements)

@@ -43,9 +43,11 @@ def forward(
                 average.copy_(average * (1 - momentum) + latest * momentum)
     else:
         mean, variance = batch.all_of(running_mean).to(wide), batch.all_of(running_variance).to(wide)
-    result = torch.empty_like(own)
     if own.numel():
         result = aten.native_batch_norm(own, *_as(wide, scale, shift), mean, variance, False, 0.0, eps)[0]
+    else:
+        # It must depend on the collective, or a tracer would drop that on this rank alone.
+        result = own + mean.sum().to(own.dtype)
     saved = (mean, (variance + eps).rsqrt()) if training else (mean.new_empty(0), mean.new_empty(0))
     return batch.from_samples(result), *map(batch.from_copy, saved)
 

@@ -47,7 +47,7 @@ def to_global(
             if isinstance(tensor, DTensor):
                 where = placement or placements.placement.of(tensor)
                 wanted = normalized(_sbp_for(name, tensor, where, sbp), tensor.dim(), name)
-                results.append(global_to_global(tensor, where, wanted))
+                results.append(global_to_global(tensor, where, None if sbp is None else wanted))
             else:
                 assert placement is not None
                 results.append(local_to_global(tensor, next(wholes), placement))

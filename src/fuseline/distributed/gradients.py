@@ -3,8 +3,8 @@
 They arrive as partial sums. Left so, they would be right, but an optimizer would reduce each at every use.
 """
 
-import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -32,15 +32,14 @@ def sum_gradient_after_backward(parameter: DTensor) -> None:
     # Hooks can only be put on a parameter that learns, and a frozen one may come to.
     learns = parameter.requires_grad
     parameter.requires_grad_()
-    parameter.register_hook(partial(_before_accumulating, weakref.ref(parameter)))
+    parameter.register_hook(partial(_before_accumulating, parameter))
     parameter.register_post_accumulate_grad_hook(partial(_after_accumulating, next(_numbers)))
     parameter.requires_grad_(learns)
 
 
-def _before_accumulating(reference: weakref.ref[Any], gradient: DTensor | None) -> None:
+def _before_accumulating(parameter: Any, gradient: DTensor | None) -> None:
     """Turns an earlier gradient back into a partial sum, to which the new one can be added with no collective."""
-    parameter = reference()
-    if parameter is None or parameter.grad is None or gradient is None:
+    if parameter.grad is None or gradient is None:
         return
     if _summed_axes(gradient.placements, parameter.grad.placements):
         parameter.grad = move(parameter.grad, placement.of(parameter), gradient.placements)
@@ -50,14 +49,20 @@ def _after_accumulating(number: int, parameter: Any) -> None:
     if parameter.grad is not None and parameter.grad.placements != parameter.placements:
         _pending[number] = parameter
         # Each asks, since a pass that raised an error never ran its callbacks. The first one does the work.
-        torch_internals.after_backward(_settle)
+        torch_internals.after_backward(_settle_pending)
+
+
+def _settle_pending() -> None:
+    parameters = [parameter for _, parameter in sorted(_pending.items())]
+    _pending.clear()
+    settle(parameters)
 
 
 @torch.no_grad()
-def _settle() -> None:
-    parameters, buckets = [p for _, p in sorted(_pending.items()) if p.grad is not None], defaultdict(list)
-    _pending.clear()
-    for parameter in parameters:
+def settle(parameters: Iterable[Any]) -> None:
+    """Gives each gradient its parameter's sbp."""
+    buckets = defaultdict(list)
+    for parameter in (parameter for parameter in parameters if parameter.grad is not None):
         gradient, sbp = parameter.grad, parameter.placements
         if axes := _summed_axes(gradient.placements, sbp):
             piece, mesh = torch_internals.piece_of(gradient), gradient.device_mesh

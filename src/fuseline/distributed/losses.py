@@ -35,7 +35,8 @@ def _likelihood_backward(
 def _unreduced(place: int, arguments: tuple[Any, ...], like: Tensor) -> tuple[list[Any], int]:
     """The arguments, with each tensor in the shape of `like` and no reduction, and the reduction that was asked for."""
     given = [*arguments, *[None] * (place + 1 - len(arguments))]
-    reduction, given[place] = MEAN if given[place] is None else given[place], NO_REDUCTION
+    reduction = arguments[place] if place < len(arguments) else MEAN
+    given[place] = NO_REDUCTION
     return [each.expand(like.shape or (1,)) if isinstance(each, Tensor) else each for each in given], reduction
 
 

@@ -1,6 +1,5 @@
 """Converts a module's parameters, gradients and buffers in place, and adapts the few layers that need it."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -14,14 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fuseline import torch_internals
 from fuseline.distributed.batches import Batch
-from fuseline.distributed.gradients import sum_gradient_after_backward
+from fuseline.distributed.gradients import settle, sum_gradient_after_backward
 from fuseline.distributed.pieces import axis_order, dense_strides
-from fuseline.distributed.placements import is_member
+from fuseline.distributed.placements import is_member, is_ours
 
 _INSTANCE_NORMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 """With the number of axes of a batch."""
-_successors = WeakIdKeyDictionary()
-"""For each parameter that a conversion took out of its module: its name, and a weak reference to the new one."""
+_replaced = WeakIdKeyDictionary()
+"""For each parameter that a conversion took out of its module, its name."""
 
 
 def convert_state(modules: Sequence[nn.Module], convert: Callable[[list[tuple[str, Tensor]]], list[Tensor]]) -> None:
@@ -46,7 +45,7 @@ def convert_state(modules: Sequence[nn.Module], convert: Callable[[list[tuple[st
             new.grad = converted.get(id(old.grad))
             if isinstance(new, DTensor):
                 sum_gradient_after_backward(new)
-            _successors[old] = name, weakref.ref(new)
+            _replaced[old] = name
             _watch_optimizers()
     for layer, key, _, tensor in slots:
         setattr(layer, key, converted[id(tensor)])
@@ -55,24 +54,27 @@ def convert_state(modules: Sequence[nn.Module], convert: Callable[[list[tuple[st
 def _require_convertible(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ValueError(f"to_global: {name} has no values yet; run or load the module first")
-    if tensor in _successors and _successors[tensor][1]() is not None:
+    if tensor in _replaced:
         raise ValueError(
-            f"to_global: {name} is tied to {_successors[tensor][0]} of a module that was converted before; "
+            f"to_global: {name} is tied to {_replaced[tensor]} of a module that was converted before; "
             "pass both modules in one call, as a list"
         )
 
 
 @cache
 def _watch_optimizers() -> None:
-    def refuse_stale_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            if parameter in _successors and parameter.grad is None:
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        # A deep copy or a cast of a parameter has lost its hooks.
+        settle(p for p in parameters if isinstance(p, DTensor) and is_ours(p.device_mesh))
+        for parameter in parameters:
+            if parameter in _replaced and parameter.grad is None:
                 raise RuntimeError(
                     f"this optimizer would train nothing, because to_global or to_local has replaced "
-                    f"{_successors[parameter][0]}; build the optimizer after that call"
+                    f"{_replaced[parameter]}; build the optimizer after that call"
                 )
 
-    register_optimizer_step_pre_hook(refuse_stale_parameters)
+    register_optimizer_step_pre_hook(before_step)
 
 
 def adapt_layers(module: nn.Module, per_rank_statistics: bool | None) -> None:
@@ -81,8 +83,12 @@ def adapt_layers(module: nn.Module, per_rank_statistics: bool | None) -> None:
             if type(layer) in _INSTANCE_NORMS and not layer.track_running_stats:
                 _replace_forward(layer, _instance_norm)
         # Any library's batch norm has these, and ours is no subclass of PyTorch's.
-        elif per_rank_statistics is not None and hasattr(layer, "running_mean") and hasattr(layer, "momentum"):
-            _replace_forward(layer, _on_own_samples if per_rank_statistics else None)
+        elif hasattr(layer, "running_mean") and hasattr(layer, "momentum"):
+            was_per_rank = getattr(vars(layer).get("forward"), "func", None) is _on_own_samples
+            if was_per_rank if per_rank_statistics is None else per_rank_statistics:
+                _replace_forward(layer, _on_own_samples)
+            else:
+                _replace_forward(layer, _batch_norm if _is_cumulative(layer) else None)
 
 
 def restore_layers(module: nn.Module) -> None:
@@ -91,7 +97,7 @@ def restore_layers(module: nn.Module) -> None:
 
 
 def _replace_forward(layer: nn.Module, forward: Callable[..., Tensor] | None) -> None:
-    if getattr(vars(layer).get("forward"), "func", None) in (_instance_norm, _on_own_samples):
+    if getattr(vars(layer).get("forward"), "func", None) in (_instance_norm, _batch_norm, _on_own_samples):
         del layer.forward
     if forward is not None:
         # A partial follows the layer into deep copies and pickles.
@@ -105,11 +111,24 @@ def _instance_norm(layer: Any, input: Tensor) -> Tensor:
     return functional.group_norm(input, input.shape[1], layer.weight, layer.bias, layer.eps)
 
 
+def _is_cumulative(layer: nn.Module) -> bool:
+    return type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) and layer.momentum is None
+
+
+def _batch_norm(layer: Any, input: Tensor) -> Tensor:
+    """For a cumulative average, PyTorch's reads the batch count, which a rank outside the placement cannot."""
+    if _is_cumulative(layer) and isinstance(input, DTensor) and not is_member(input.device_mesh):
+        measures = layer.training or layer.running_mean is None
+        return functional.batch_norm(input, layer.running_mean, layer.running_var, layer.weight, layer.bias, measures)
+    return type(layer).forward(layer, input)  # type: ignore[no-any-return]
+
+
 def _on_own_samples(layer: nn.Module, *inputs: Any, **named_inputs: Any) -> Tensor:
     """Written with DTensor's own conversions, which Dynamo can trace."""
     tensors = [x for x in (*inputs, *named_inputs.values()) if isinstance(x, DTensor)]
     if not tensors or not is_member(mesh := tensors[0].device_mesh):
-        return type(layer).forward(layer, *inputs, **named_inputs)  # type: ignore[no-any-return]
+        plain: Any = _batch_norm if _is_cumulative(layer) else type(layer).forward
+        return plain(layer, *inputs, **named_inputs)  # type: ignore[no-any-return]
     sbp = Batch.sbp_for(tensors)
     sums = Batch.sbp_of_sums(sbp)
 

@@ -47,7 +47,7 @@ def _absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
 def piece_as(tensor: DTensor, sbp: Sbp) -> Tensor:
     """After DTensor's own conversion, which unlike `move` can be traced. It cannot make a partial sum.
 
-    A rank outside the placement gets a stand-in with no memory. It then runs the same rules, and so knows each sbp.
+    A rank outside the placement gets a stand-in with no memory. It then runs the same rules, and so knows each shape.
     """
     if not is_member(tensor.device_mesh):
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
@@ -60,25 +60,23 @@ def piece_as(tensor: DTensor, sbp: Sbp) -> Tensor:
 def assemble(
     piece: Tensor, sources: Sequence[Share], shape: Sequence[int], order: Sequence[int], where: placement, sbp: Sbp
 ) -> DTensor:
-    """The global tensor whose shares are now spread as `sources` says."""
+    """The global tensor whose shares are now spread as `sources` says.
+
+    It never shares the piece's memory: autograd would not notice a change that came from the other side.
+    """
     mesh, targets = mesh_of(where), shares_of(shape, where.ranks, sbp)
     if (box := own_box(targets)) is None:
         result = _absent(shape, piece.dtype, where.type)
-    elif sources == targets:
-        result = piece.detach().to(where.type).permute(tuple(order)).contiguous()
-        result = result.permute([order.index(axis) for axis in range(len(shape))])
     else:
         sizes = [len(indices) for indices in box]
         result = torch.empty_strided(sizes, dense_strides(sizes, order), dtype=piece.dtype, device=where.type)
-    if sources != targets:
-        transfer(piece.detach(), sources, targets, result)
+    transfer(piece.detach(), sources, targets, result)
     return torch_internals.global_tensor(result, mesh, sbp, shape, dense_strides(shape, order))
 
 
-def move(tensor: DTensor, where: placement, sbp: Sbp) -> DTensor:
-    """The same logical tensor. All ranks of both placements take part."""
-    origin, mesh, held = placement.of(tensor), tensor.device_mesh, list(settled(tensor.placements))
-    _confirm(held, origin, where)
+def move(tensor: DTensor, where: placement, sbp: Sbp, source_sbp: Sbp | None = None) -> DTensor:
+    """The same logical tensor. All ranks of both placements take part, and if they differ, need `told_sbp`."""
+    origin, mesh, held = placement.of(tensor), tensor.device_mesh, list(source_sbp or settled(tensor.placements))
     piece = (piece_as(tensor, tuple(held)) if is_member(mesh) else torch_internals.piece_of(tensor)).detach()
     for axis, each in enumerate(held):
         # Messages would do it too, but would send each term to every rank.
@@ -90,20 +88,21 @@ def move(tensor: DTensor, where: placement, sbp: Sbp) -> DTensor:
     return assemble(piece, shares_of(tensor.shape, origin.ranks, held), tensor.shape, axis_order(tensor), where, sbp)
 
 
-def _confirm(sbp: Sequence[Placement], origin: placement, where: placement) -> None:
-    """Ranks outside the origin have only inferred the sbp. Were they wrong, they could take one term for the sum."""
-    holders, me = numpy.ravel(origin.ranks).tolist(), distributed.get_rank()
+def told_sbp(tensor: DTensor, where: placement) -> Sbp:
+    """The tensor's sbp, which its first rank tells those that `where` adds.
+
+    DTensor chooses an operator's sbp by what conversions cost, and to a rank outside the placement they cost nothing.
+    """
+    sbp, me = settled(tensor.placements), distributed.get_rank()
+    holders = numpy.ravel(placement.of(tensor).ranks).tolist()
     newcomers = [rank for rank in numpy.ravel(where.ranks).tolist() if rank not in holders]
-    code = torch.tensor([getattr(each, "dim", -1 - each.is_partial()) for each in sbp], device="cpu")
+    known = [kinds.broadcast, kinds.partial_sum, *map(kinds.split, range(tensor.dim()))]
+    code = torch.tensor([known.index(each) for each in sbp], device="cpu")
     for rank in newcomers if me == holders[0] else ():
         distributed.send(code, rank)
     if me in newcomers:
-        distributed.recv(told := torch.empty_like(code), holders[0])
-        if not told.equal(code):
-            raise RuntimeError(
-                f"to_global: rank {me} takes this tensor for {tuple(sbp)} and rank {holders[0]} does not; "
-                "every rank must run the same operations, also on tensors of which it has no piece"
-            )
+        distributed.recv(code, holders[0])
+    return tuple(known[number] for number in code.tolist())
 
 
 def is_sbp(candidate: object) -> bool:

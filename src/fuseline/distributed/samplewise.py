@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 from fuseline.distributed.batches import Batch
 
 
-
 @dataclass(frozen=True)
 class Roles:
     """Positions among an operator's arguments. Any other tensor has the batch as its first axis."""
@@ -21,9 +20,9 @@ class Roles:
     backward: bool = False
 
 
-def on_each_sample(roles: Roles, operator: Any, *arguments: Any) -> Any:
+def on_each_sample(roles: Roles, operator: Any, *arguments: Any, **keywords: Any) -> Any:
     batch, local = localized(roles, arguments)
-    results = operator(*local)
+    results = operator(*local, **keywords)
     if not isinstance(results, tuple | list):
         return batch.from_samples(results)
     first, *others = results
@@ -44,6 +43,13 @@ def localized(roles: Roles, arguments: tuple[Any, ...]) -> tuple[Batch, list[Any
         own, given = local[places[0]].shape[0], arguments[roles.size]
         local[roles.size] = [own, *given[1:]] if isinstance(given, list | tuple) else own
     return batch, local
+
+
+def _attention(operator: Any, *arguments: Any, attn_mask: Any = None, **keywords: Any) -> Any:
+    batch = Batch.of(*(argument for argument in arguments if isinstance(argument, DTensor)))
+    if attn_mask is not None:
+        attn_mask = batch.own_samples(attn_mask.expand(*arguments[0].shape[:2], -1, -1))
+    return on_each_sample(Roles(), operator, *arguments, attn_mask=attn_mask, **keywords)
 
 
 _WINDOWS = [
@@ -70,3 +76,4 @@ _ROLES = {
     **{f"aten.{name}_backward": Roles(size=2) for name in _RESAMPLINGS},
 }
 RULES: dict[str, Any] = {f"{name}.default": partial(on_each_sample, roles) for name, roles in _ROLES.items()}
+RULES |= {f"aten._scaled_dot_product_flash_attention_for_cpu{end}.default": _attention for end in ("", "_backward")}

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fuseline import torch_internals
 from fuseline.distributed.agreement import Whole
-from fuseline.distributed.pieces import Sbp, assemble, dual, move, piece_as, settled, without_terms, wrap
+from fuseline.distributed.pieces import Sbp, assemble, dual, move, piece_as, settled, told_sbp, without_terms, wrap
 from fuseline.distributed.placements import is_member, mesh_of, placement
 from fuseline.distributed.shares import Share, shares_of, transfer
 
@@ -25,16 +25,17 @@ def local_to_global(piece: Tensor, whole: Whole, where: placement) -> Tensor:
     return result
 
 
-def global_to_global(tensor: DTensor, where: placement, sbp: Sbp) -> Tensor:
-    if (where, sbp) == (placement.of(tensor), tensor.placements):
+def global_to_global(tensor: DTensor, where: placement, sbp: Sbp | None) -> Tensor:
+    held = told_sbp(tensor, where)
+    if (where, sbp or held) == (placement.of(tensor), tensor.placements):
         return tensor
-    result: Tensor = _Move.apply(tensor, where, sbp)  # type: ignore[no-untyped-call]
+    result: Tensor = _Move.apply(tensor, where, sbp or held, held)  # type: ignore[no-untyped-call]
     return result
 
 
 def global_to_local(tensor: DTensor, gradient_sbp: Sbp | None = None) -> Tensor:
     if (sbp := settled(tensor.placements)) != tensor.placements:
-        tensor = _Move.apply(tensor, placement.of(tensor), sbp)  # type: ignore[no-untyped-call]
+        tensor = _Move.apply(tensor, placement.of(tensor), sbp, sbp)  # type: ignore[no-untyped-call]
     result: Tensor = _ToPiece.apply(tensor, gradient_sbp or dual(sbp))  # type: ignore[no-untyped-call]
     return result
 
@@ -69,13 +70,13 @@ class _FromPieces(torch.autograd.Function):
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: DTensor, where: placement, sbp: Sbp) -> Tensor:
-        context.origin = placement.of(tensor), without_terms(settled(tensor.placements))
-        return move(tensor, where, sbp)
+    def forward(context: Any, tensor: DTensor, where: placement, sbp: Sbp, held: Sbp) -> Tensor:
+        context.origin = placement.of(tensor), without_terms(held)
+        return move(tensor, where, sbp, held)
 
     @staticmethod
     def backward(context: Any, gradient: DTensor) -> tuple[Tensor | None, ...]:
-        return global_to_global(gradient, *context.origin), None, None
+        return global_to_global(gradient, *context.origin), None, None, None
 
 
 class _ToPiece(torch.autograd.Function):
@@ -83,7 +84,8 @@ class _ToPiece(torch.autograd.Function):
     def forward(context: Any, tensor: DTensor, gradient_sbp: Sbp) -> Tensor:
         context.gradient = tensor.shape, tensor.device_mesh, gradient_sbp
         piece = torch_internals.piece_of(tensor)
-        return piece.detach() if is_member(tensor.device_mesh) else piece.new_empty(0)
+        # Autograd refuses to change such a view in place, which it could not follow back to the global tensor.
+        return piece.view_as(piece) if is_member(tensor.device_mesh) else piece.new_empty(0)
 
     @staticmethod
     @once_differentiable

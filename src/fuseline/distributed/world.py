@@ -27,7 +27,8 @@ def start() -> None:
     has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
     if has_nccl:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    store, rank, size = distributed.HashStore(), 0, 1  # type: ignore[attr-defined]
+    store: Any = distributed.HashStore()  # type: ignore[attr-defined]
+    rank, size = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(rendezvous("env://", timeout=timeout()))
         store = distributed.PrefixStore(_name_of_this_start(store, rank, size), store)  # type: ignore[attr-defined]
@@ -41,10 +42,10 @@ def _name_of_this_start(store: Any, rank: int, size: int) -> str:
 
     Hosts may count restarts differently. So rank 0 draws a name, and answers each rank's latest greeting with it.
     """
-    name = uuid.uuid4().hex
+    name: str = uuid.uuid4().hex
     if rank:
         store.set(f"fuseline/greeting/{rank}", name)
-        name = store.get(f"fuseline/answer/{name}").decode()
+        name = str(store.get(f"fuseline/answer/{name}"), "ascii")
         store.set(f"fuseline/{name}/{rank}", "here")
         return name
     deadline = time.monotonic() + timeout().total_seconds()

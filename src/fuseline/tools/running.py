@@ -20,7 +20,9 @@ def plain_copy(model: nn.Module, caller: str) -> nn.Module:
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError(f"{caller}: this {type(model).__name__} has lazy layers; call it once first")
     if any(map(torch_internals.is_global, (*model.parameters(), *model.buffers()))):
-        raise ValueError(f"{caller}: this {type(model).__name__} is global; pass it before to_global, or after to_local")
+        raise ValueError(
+            f"{caller}: this {type(model).__name__} is global; pass it before to_global, or after to_local"
+        )
     modules = {id(module) for module in model.modules()}
     attributes = torch_internals.tree_leaves([list(vars(module).values()) for module in model.modules()])
     for function in (value for value in attributes if inspect.isfunction(value)):

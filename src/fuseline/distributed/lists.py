@@ -1,0 +1,39 @@
+"""The operators on lists of tensors that optimizers use.
+
+DTensor takes the whole list to be where its first tensor is, so ranks outside that placement would update nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from fuseline import torch_internals
+from fuseline.distributed.pieces import piece_as
+from fuseline.distributed.placements import is_member
+
+PREFIXES = ("aten._foreach_", "aten._fused_adam", "aten._fused_adagrad", "aten._fused_sgd")
+
+
+def by_placement(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Calls once for each placement, with its part of every list."""
+    length, places = len(leading := next(a for a in arguments if isinstance(a, list | tuple))), defaultdict(list)
+    for index, tensor in enumerate(leading):
+        places[getattr(tensor, "device_mesh", None)].append(index)
+    results: dict[int, Any] = {}
+    for indices in places.values():
+        own = [[a[i] for i in indices] if isinstance(a, list | tuple) and len(a) == length else a for a in arguments]
+        results.update(zip(indices, call(*own, **keywords) or (), strict=False))
+    return [results[index] for index in range(length)] if results else None
+
+
+def on_own_pieces(operator: Any, *arguments: Any, **keywords: Any) -> None:
+    """A fused step treats each number on its own. Only its second list, the gradients, may be in another sbp."""
+    parameters, gradients, *others = arguments
+    if not isinstance(parameters[0], DTensor):
+        operator(*arguments, **keywords)
+    elif is_member(parameters[0].device_mesh):
+        gradients = [piece_as(g, p.placements) for g, p in zip(gradients, parameters, strict=True)]
+        parameters, others = torch_internals.tree_map_only(DTensor, torch_internals.piece_of, (parameters, others))
+        operator(parameters, gradients, *others, **keywords)
