@@ -16,9 +16,11 @@ from torch.profiler import profile
 
 import fuseline
 from fuseline.distributed import placement, sbp, to_global
+from fuseline.tools.timing import favour_peers
 from fuseline.tools.workloads import WORKLOADS
 
 ROUNDS = 15
+ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "unsigned char": 1}
 
 
 def trainer(model, prepare):
@@ -36,7 +38,7 @@ def trainer(model, prepare):
 
 def main():
     torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
+    favour_peers()
     everywhere, workload = placement.all("cpu"), WORKLOADS["resnet3d"]
     rank, size = distributed.get_rank(), distributed.get_world_size()
     torch.manual_seed(0)
@@ -85,8 +87,6 @@ def main():
     for name, count in calls.items():
         print(f"{name}: {count} a step, with {sent[name]:,} bytes from each rank")
 
-
-ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "unsigned char": 1}
 
 if __name__ == "__main__":
     main()
