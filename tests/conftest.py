@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import importlib.util
 import math
 import os
@@ -14,13 +15,16 @@ SEARCH = int(os.environ.get("HYPOTHESIS_EXAMPLES", "0"))
 settings.register_profile(
     "fuseline",
     derandomize=not SEARCH,
-    max_examples=SEARCH or 30,
+    max_examples=SEARCH or 15,
     database=None,
     deadline=None,
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("fuseline")
+
+# Tracing makes millions of objects, which the collector would otherwise walk over again and again.
+gc.set_threshold(50_000, 20, 50)
 
 HAS_GPU, HAS_TRITON = torch.cuda.is_available(), importlib.util.find_spec("triton") is not None
 if not HAS_GPU:

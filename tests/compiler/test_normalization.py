@@ -64,6 +64,15 @@ def test_instance_norm_with_running_statistics_in_evaluation():
     assert_matches_float64(layer, torch.randn(2, 7, 3, 4, 5))
 
 
+@pytest.mark.parametrize("axes", [[0, 2, 3], [2, 3]])
+def test_moments_on_their_own(axes):
+    def forward(_, x):
+        variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+        return variance, torch.empty_like(mean).copy_(mean)
+
+    assert_matches_float64(Function(forward), 3 + torch.randn(3, 7, 5, 19), fallbacks=[])
+
+
 def _normalize(x):
     layer = nn.BatchNorm3d(x.shape[1], momentum=1.0)
     with recording() as events, torch.no_grad():

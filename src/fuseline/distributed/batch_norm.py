@@ -83,12 +83,13 @@ def backward(
         return vector.view(-1, *[1] * (own.dim() - 2))
 
     scale = inverse if weight is None else inverse * batch.all_of(weight)
-    result = incoming * per_channel(scale)
     if training:
         weight_gradient, bias_gradient = sums = merge_sums(*sums, batch.ranks)
         share = scale * (-x.shape[1] / x.numel())
         slope, shift = per_channel(weight_gradient * inverse * share), per_channel(bias_gradient * share)
-        result = result + ((own - per_channel(mean)) * slope + shift)
+        result = shift.addcmul(own - per_channel(mean), slope).addcmul(incoming, per_channel(scale))
+    else:
+        result = incoming * per_channel(scale)
     # Sums over the whole batch are the parameters' gradients already. As partial sums they would count twice.
     results = batch.from_samples(result.to(own.dtype)), *map(batch.from_copy if training else batch.from_term, sums)
     return tuple(each if keep else None for each, keep in zip(results, wanted, strict=True))

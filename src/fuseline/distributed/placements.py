@@ -82,7 +82,9 @@ def mesh_of(where: placement) -> DeviceMesh:
 def _mesh(where: placement, _world: object) -> DeviceMesh:
     """`_world` is in the key because a mesh dies with its process group."""
     grid = torch.tensor(where.ranks)
-    mesh = DeviceMesh(where.type, grid, mesh_dim_names=tuple(f"{_AXIS_PREFIX}{axis}" for axis in range(grid.dim())))
+    names = tuple(f"{_AXIS_PREFIX}{axis}" for axis in range(grid.dim()))
+    with world.making_groups():
+        mesh = DeviceMesh(where.type, grid, mesh_dim_names=names)
     for group in mesh.get_all_groups() if is_member(mesh) else ():
         if group is not distributed.group.WORLD:
             group.set_timeout(world.timeout())

@@ -2,8 +2,11 @@
 
 import atexit
 import os
+import sys
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -33,8 +36,24 @@ def start() -> None:
         store, rank, size = next(rendezvous("env://", timeout=timeout()))
         store = distributed.PrefixStore(_name_of_this_start(store, rank, size), store)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout())
+    with making_groups():
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout())
     atexit.register(_stop)
+
+
+@contextmanager
+def making_groups() -> Iterator[None]:
+    """Threads that start within it never preempt another when they wake.
+
+    Gloo's would preempt the sender that holds their lock, and spin for a whole time slice. With all cores of a Zen 3 in
+    use, that took a small collective from 0.9 ms to 3.4.
+    """
+    with ExitStack() as undo:
+        with suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _name_of_this_start(store: Any, rank: int, size: int) -> str:

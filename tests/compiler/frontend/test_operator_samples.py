@@ -25,7 +25,7 @@ FUNCTIONAL = """
 """
 OTHERS = """
     add sub rsub mul div:no_rounding_mode neg sqrt rsqrt reciprocal exp log abs maximum minimum square
-    sigmoid tanh softmax log_softmax sum mean cat repeat clone constant_pad_nd
+    sigmoid tanh softmax log_softmax sum mean cat repeat clone constant_pad_nd addcmul
 """
 OPERATORS = [*(f"nn.functional.{name}" for name in FUNCTIONAL.split()), *OTHERS.split()]
 

@@ -44,6 +44,12 @@ def subtract_from(lowering: Lowering, x: Node, other: Node | float, alpha: float
     return _arithmetic(Function.SUBTRACT)(lowering, other, x, alpha)
 
 
+@lowers(aten.addcmul.default)
+def multiply_add(lowering: Lowering, *tensors: Node, value: float = 1) -> Fields:
+    builder, (addend, left, right, scale) = lowering.builder, operands(lowering, *tensors, value)
+    return builder.multiply_add(left if scale == 1 else builder.multiply(left, scale), right, addend)
+
+
 @lowers(aten.pow.Tensor_Scalar, aten.reciprocal.default)
 def power(lowering: Lowering, x: Node, exponent: float = -1) -> Fields:
     builder, base = lowering.builder, lowering.field(x)
