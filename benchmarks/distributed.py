@@ -19,7 +19,7 @@ from fuseline.distributed import placement, sbp, to_global
 from fuseline.tools.timing import favour_peers
 from fuseline.tools.workloads import WORKLOADS
 
-ROUNDS = 15
+ROUNDS = 11
 ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "unsigned char": 1}
 
 
@@ -59,6 +59,7 @@ def main():
         "DDP, channels-last": trainer(
             DistributedDataParallel(fresh().to(memory_format=torch.channels_last_3d)), lambda: own
         ),
+        "ranks that never communicate": alone,
         "one rank alone": alone if rank == 0 else lambda: None,
     }
     assert math.isclose(steps["global tensors"](), expected, rel_tol=1e-4), "the loss is not one process's"

@@ -136,6 +136,16 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return call
 
 
+def without_function_modes(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """The modes had their say while the graph was traced. Now they would only slow each allocation and launch."""
+
+    def call(arguments: list[Any]) -> Any:
+        with torch._C.DisableTorchFunction():
+            return function(arguments)
+
+    return call
+
+
 @cache
 def load_tracer() -> None:
     """Takes the import out of the first step."""

@@ -69,7 +69,11 @@ def _compile_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Callabl
         _, compiled = _compile(module, forward_outputs=None)
     except DeclinedError as declined:
         return _left_to_pytorch(module, str(declined))
-    return torch_internals.boxed(compiled.forward)
+    return _for_aot_autograd(compiled.forward)
+
+
+def _for_aot_autograd(runner: Runner) -> Callable[..., Any]:
+    return torch_internals.boxed(torch_internals.without_function_modes(runner))
 
 
 def _compile_half(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -137,7 +141,7 @@ def _as_module(runner: Runner, examples: dict[Value, torch.Tensor]) -> fx.GraphM
     )
     module = fx.GraphModule(torch.nn.Module(), graph)
     # As a function, which survives the deep copy that AOTAutograd makes of the module.
-    module.meta[_RUNNER] = torch_internals.boxed(runner)
+    module.meta[_RUNNER] = _for_aot_autograd(runner)
     return module
 
 
