@@ -183,6 +183,7 @@ def capturing() -> Iterator[Capture]:
             skip_nnmodule_hook_guards=False,
             # PyTorch 2.11 would not notice a frozen layer thawing.
             use_recursive_dict_tags_for_guards=False,
+            skip_tensor_guards_with_matching_dict_tags=False,
             # Dynamo would cut the graph at each of DistributedDataParallel's buckets, and with it our fusions.
             optimize_ddp=False,
         ):
