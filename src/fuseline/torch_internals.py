@@ -99,7 +99,12 @@ def trace_on_first_call(function: Callable[..., Any], compilers: Compilers) -> C
         # Tracing changes global state, so threads take turns at it. `keep_saved_tensors_intact` finds the trace
         # through the context. Otherwise only Dynamo sees to either.
         with compile_lock, torch._guards.tracing(torch._guards.TracingContext(None)):
-            results = traced(*arguments)
+            # Without this flag, another thread's compiled call would take the trace for its own, and raise an error.
+            was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+            try:
+                results = traced(*arguments)
+            finally:
+                torch.compiler._is_compiling_flag = was_compiling
         has_run = True
         return results
 
