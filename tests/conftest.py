@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from fuseline.compiler.cpu.pool import pool
+from fuseline.compiler.cpu.slots import assign_slots
 
 # Shrinking would compile hundreds of kernels; HYPOTHESIS_EXAMPLES turns a run into a longer, random search.
 SEARCH = int(os.environ.get("HYPOTHESIS_EXAMPLES", "0"))
@@ -110,7 +111,11 @@ def guarded_buffers(monkeypatch):
         storage = torch.from_dlpack(block[GUARD_BYTES : GUARD_BYTES + size]).untyped_storage()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
+    def unshared(run):
+        return [[value] for slot in assign_slots(run) for value in slot]
+
     monkeypatch.setattr(pool, "empty", empty)
+    monkeypatch.setattr("fuseline.compiler.cpu.launch.assign_slots", unshared)
     if HAS_TRITON:
         monkeypatch.setattr("fuseline.compiler.cuda.launch.empty", lambda v, on: empty(v.shape, v.strides, v.dtype, on))
     yield

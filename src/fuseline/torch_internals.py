@@ -141,16 +141,6 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return call
 
 
-def without_function_modes(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """The modes had their say while the graph was traced. Now they would only slow each allocation and launch."""
-
-    def call(arguments: list[Any]) -> Any:
-        with torch._C.DisableTorchFunction():
-            return function(arguments)
-
-    return call
-
-
 @cache
 def load_tracer() -> None:
     """Takes the import out of the first step."""
@@ -306,6 +296,11 @@ def mutates(target: Any) -> bool:
 def memory_identity(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage, traced ones included."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts changes in place, but for those through `.data` and by fused optimizers."""
+    return tensor._version
 
 
 def needs_plain_operators() -> bool:

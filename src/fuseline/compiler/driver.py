@@ -5,7 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -18,6 +18,7 @@ from fuseline.ir.printer import format_graph, format_program
 from fuseline.ir.program import Plan, Program
 from fuseline.perf.gpu import STAND_INS, gpu_machine
 from fuseline.perf.machine import CPU, Machine, current_machine
+from fuseline.perf.profile import with_free_packing
 from fuseline.perf.schedule import choose_schedule
 from fuseline.settings import Debug, read_settings
 
@@ -46,13 +47,15 @@ class Options:
     force: bool
 
 
-def current_options(threads: int | None = None, device: torch.device = CPU) -> Options:
+def current_options(threads: int | None = None, device: torch.device = CPU, frozen: bool = False) -> Options:
     """The device must be one that `why_no_kernels` has nothing against."""
     settings = read_settings()
     if device.type == "cuda":
         machine = gpu_machine(device)
     else:
         machine = STAND_INS.get(settings.target or "") or current_machine(threads)
+    if frozen:
+        machine = replace(machine, profile=with_free_packing(machine.profile))
     return Options(machine, winograd=not settings.direct, force=settings.force)
 
 

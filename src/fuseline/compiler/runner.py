@@ -2,24 +2,34 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
+from fuseline.compiler.plan.runs import split_into_runs
 from fuseline.ir.graph import Value
 from fuseline.ir.layout import significant
-from fuseline.ir.program import Fallback, Instruction, Launch, Program
+from fuseline.ir.program import Fallback, Instruction, Program, Run
+
+
+class Launcher(Protocol):
+    """A run, ready to start. Both methods add its outputs to the tensors, and fill them."""
+
+    def launch(self, tensors: dict[Value, Any]) -> None: ...
+
+    def step(self, tensors: dict[Value, Any]) -> Iterator[Mapping[Value, Any]]:
+        """Pauses before the first launch and after each. It yields the tensors, the run's own among them."""
 
 
 class Kernels(Protocol):
     """What a back end makes of a program's launches."""
 
     device: torch.device
+    joins_launches: bool
 
-    def launcher(self) -> AbstractContextManager[Callable[[Launch, dict[Value, Any]], None]]:
-        """For one run of the program: a function that adds a launch's outputs to the tensors, and fills them."""
+    def launcher(self, run: Run) -> Launcher: ...
 
     def wait(self) -> None:
         """Returns when the device has done all that it was given."""
@@ -63,35 +73,48 @@ class Runner:
     """Holds no state between calls, so several threads may call it at once."""
 
     def __init__(self, program: Program, kernels: Kernels) -> None:
-        self.program, self._kernels = program, kernels
+        self.program, self.kernels = program, kernels
         self._read_by_kernels = {value for launch in program.launches for value in launch.inputs}
-        last_use = {value: i for i in program.instructions for value in (*i.inputs, *i.outputs)}
-        self._released: dict[Instruction, list[Value]] = {instruction: [] for instruction in program.instructions}
+        steps = split_into_runs(program, kernels.joins_launches)
+        self._launchers = {step: kernels.launcher(step) for step in steps if isinstance(step, Run)}
+        last_use = {value: step for step in steps for value in (*step.inputs, *step.outputs)}
+        self._released: dict[Run | Fallback, list[Value]] = {step: [] for step in steps}
         results = set(program.outputs)
-        for value, instruction in last_use.items():
+        for value, step in last_use.items():
             if value not in results:
-                self._released[instruction].append(value)
+                self._released[step].append(value)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         """Empties `arguments`, so that backward can free what was saved as it goes."""
         tensors = {value: self._conform(value, a) for value, a in zip(self.program.inputs, arguments, strict=True)}
         arguments.clear()
         observed = bool(_observers)
-        with self._kernels.launcher() as launch:
-            for instruction, released in self._released.items():
-                if observed:
-                    self._kernels.wait()
-                    start = time.perf_counter()
-                if isinstance(instruction, Launch):
-                    launch(instruction, tensors)
-                else:
-                    self._fall_back(instruction, tensors)
-                if observed:
-                    self._kernels.wait()
-                    record(instruction, time.perf_counter() - start, tensors)
-                for value in released:
-                    del tensors[value]
+        for step, released in self._released.items():
+            if observed:
+                self._observe(step, tensors)
+            elif isinstance(step, Run):
+                self._launchers[step].launch(tensors)
+            else:
+                self._fall_back(step, tensors)
+            for value in released:
+                del tensors[value]
         return [None if value is None else tensors[value] for value in self.program.outputs]
+
+    def _observe(self, step: Run | Fallback, tensors: dict[Value, Any]) -> None:
+        def timed(action: Callable[..., object], *arguments: object) -> float:
+            self.kernels.wait()
+            start = time.perf_counter()
+            action(*arguments)
+            self.kernels.wait()
+            return time.perf_counter() - start
+
+        if isinstance(step, Fallback):
+            record(step, timed(self._fall_back, step, tensors), tensors)
+            return
+        stepper = self._launchers[step].step(tensors)
+        visible = next(stepper)
+        for launch in step.launches:
+            record(launch, timed(next, stepper), visible)
 
     def _fall_back(self, instruction: Fallback, tensors: dict[Value, Any]) -> None:
         results = instruction.operation.call(*[tensors[value] for value in instruction.inputs])
@@ -102,7 +125,7 @@ class Runner:
         """Kernels have their strides built in, and PyTorch does not always deliver the ones that it traced."""
         if value not in self._read_by_kernels:
             return tensor
-        device = self._kernels.device
+        device = self.kernels.device
         if tensor.shape != value.shape or tensor.dtype != value.dtype or tensor.device != device:
             raise RuntimeError(
                 f"a kernel planned for {value.dtype} {value.shape} on {device} got {tensor.dtype} "

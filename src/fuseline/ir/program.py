@@ -35,6 +35,24 @@ Instruction = Launch | Fallback
 
 
 @dataclass(frozen=True, eq=False)
+class Run:
+    """Launches that follow each other with nothing of PyTorch's between them."""
+
+    launches: tuple[Launch, ...]
+    kept: frozenset[Value]
+    """Those of their outputs that are needed afterwards."""
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        made = {value for launch in self.launches for value in launch.outputs}
+        return tuple(dict.fromkeys(v for launch in self.launches for v in launch.arguments if v not in made))
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return tuple(value for launch in self.launches for value in launch.outputs if value in self.kept)
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
     inputs: tuple[Value, ...]
     instructions: tuple[Instruction, ...]

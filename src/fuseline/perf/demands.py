@@ -25,7 +25,7 @@ def demand(instruction: Instruction, machine: Machine) -> Demand | None:
         operation = instruction.operation
         if operation.is_view:
             return Demand(Work(launches=0.25), 0, 0)
-        sizes = _bytes(instruction.inputs), _bytes(instruction.outputs)
+        sizes = total_bytes(instruction.inputs), total_bytes(instruction.outputs)
         return library_demand(operation.flops, *sizes, is_convolution="convolution" in operation.name)
     kernel = instruction.kernel
     if isinstance(kernel, Sweep):
@@ -35,11 +35,11 @@ def demand(instruction: Instruction, machine: Machine) -> Demand | None:
         return Demand(
             Work(gathered_numbers=numbers / kernel.groups_per_task, launches=1),
             2 * numbers,
-            _bytes(instruction.arguments),
+            total_bytes(instruction.arguments),
         )
     if isinstance(kernel, Remap):
         work = remap_work(kernel, instruction.batch, machine)
-        return Demand(work, 2 * work.multiply_adds * machine.target.lanes, _bytes(instruction.arguments))
+        return Demand(work, 2 * work.multiply_adds * machine.target.lanes, total_bytes(instruction.arguments))
     return (
         _convolution(instruction, kernel, machine) if isinstance(kernel, Correlate | CorrelateGradient | Pool) else None
     )
@@ -76,7 +76,7 @@ def _sweep(launch: Launch, kernel: Sweep, machine: Machine) -> Demand:
     gathered = _gathered(kernel.body, kernel.vector_axis) * prod(sizes)
     sizes[kernel.vector_axis] = ceil_divide(sizes[kernel.vector_axis], machine.target.lanes)
     instructions = prod(sizes) * _instructions(kernel.body)
-    return sweep_demand(instructions, _bytes(launch.arguments), machine, gathered, launch.tasks)
+    return sweep_demand(instructions, total_bytes(launch.arguments), machine, gathered, launch.tasks)
 
 
 def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, machine: Machine) -> Demand:
@@ -85,7 +85,7 @@ def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, m
     second = kernel.gradient_prologue if isinstance(kernel, CorrelateGradient) else kernel.epilogue
     has_weight = not isinstance(kernel, Pool)
     # The schedule was priced with bare bodies; these are the operands and instructions that were fused in.
-    sizes, moved = field_bytes(convolution, batch), _bytes(launch.arguments[has_weight:])
+    sizes, moved = field_bytes(convolution, batch), total_bytes(launch.arguments[has_weight:])
     bodies = list(zip((kernel.prologue, second), (size / FLOAT_BYTES for size in sizes), strict=True))
     work = work._replace(
         swept_bytes=max(0, moved - sum(sizes)),
@@ -141,10 +141,10 @@ def peak_bytes(instructions: Sequence[Instruction]) -> int:
     peak = 0
     for index, instruction in enumerate(instructions):
         live.update(value for value in instruction.outputs if value not in owners)
-        peak = max(peak, _bytes(live))
+        peak = max(peak, total_bytes(live))
         live = {value for value in live if last_read.get(value) != index}
     return peak
 
 
-def _bytes(values: Iterable[Value]) -> int:
+def total_bytes(values: Iterable[Value]) -> int:
     return sum(value.elements * value.dtype.itemsize for value in values)

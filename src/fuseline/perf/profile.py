@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,6 +115,12 @@ def _built_in(capability: str) -> Profile:
 
 
 BUILT_IN = _built_in(torch.backends.cpu.get_cpu_capability())
+
+
+def with_free_packing(profile: Profile) -> Profile:
+    """For frozen weights, which are packed once. Each call still reads them from memory."""
+    units = profile.unit_seconds
+    return replace(profile, unit_seconds=units._replace(gathered_numbers=0, filter_bytes=units.swept_bytes))
 
 
 def save_profile(profile: Profile, path: Path, identity: str) -> None:

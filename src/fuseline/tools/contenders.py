@@ -18,7 +18,7 @@ OURS, EAGER = "fuseline", "eager"
 
 
 def _fuseline(model: nn.Module, x: Tensor) -> Forward:
-    return _eager(compile(model), x)
+    return _eager(compile(model, freeze=not model.training), x)
 
 
 def _eager(model: Callable[[Tensor], Any], x: Tensor) -> Forward:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from fuseline.compiler.driver import Options
-from fuseline.compiler.frontend.in_place import compile
+from fuseline.compiler.frontend.in_place import compile, is_frozen
 from fuseline.compiler.runner import Event, recording
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Merge, Pack, Pool, Remap, Tiled, Unpack
+from fuseline.ir.kernels import CorrelateGradient, Merge, Pack, Pool, Remap, Tiled, Unpack
 from fuseline.ir.printer import algorithm_name, anchor_name
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.perf.convolution import convolution_work
@@ -34,8 +34,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     In training mode that is a forward and a backward pass, and otherwise inference. It runs a copy, so the weights,
     buffers, gradients and random state stay as they are, and the model need not be compiled.
     """
-    twin = compile(plain_copy(model, "explain"))
-    options = options_on(device := device_of(model, (inputs, keywords)))
+    twin = compile(plain_copy(model, "explain"), freeze=is_frozen(model))
+    options = options_on(device := device_of(model, (inputs, keywords)), is_frozen(model))
     machine = options.machine
     with keeping_random_state(device), torch.set_grad_enabled(model.training):
         _, *steps = (timed_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
@@ -43,7 +43,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     instructions = [event.instruction for event in steps[-1][1]]
     steps = [(total, events) for total, events in steps if [event.instruction for event in events] == instructions]
     times = [statistics.median(events[index].seconds for _, events in steps) for index in range(len(instructions))]
-    ceilings = measure_ceilings(machine) if machine.profile is BUILT_IN else machine.profile.ceilings
+    built_in = options_on(device).machine.profile is BUILT_IN
+    ceilings = measure_ceilings(machine) if built_in else machine.profile.ceilings
     kernels, fallbacks = [], []
     for instruction, measured in _with_weights_packed(instructions, times):
         if isinstance(instruction, Launch):
@@ -56,7 +57,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         training=model.training,
         target=machine.target.name,
         threads=machine.threads,
-        calibrated=machine.profile is not BUILT_IN and not machine.target.is_gpu,
+        calibrated=not built_in and not machine.target.is_gpu,
         peak_flops_per_second=ceilings.flops_per_second * machine.threads,
         peak_bytes_per_second=ceilings.bytes_per_second * machine.threads,
         kernels=kernels,
@@ -82,11 +83,12 @@ def timed_step(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, An
 
 
 def _with_weights_packed(instructions: list[Instruction], times: list[float]) -> Iterator[tuple[Instruction, float]]:
-    """Packing comes just before its convolution and unpacking just after; both are counted as part of it."""
+    """Packing comes just before its convolution, unless weights are frozen, and unpacking just after."""
     kinds = [type(i.kernel) if isinstance(i, Launch) else Fallback for i in instructions]
     for index, (instruction, kind) in enumerate(zip(instructions, kinds, strict=True)):
         if kind not in (Pack, Unpack):
-            yield instruction, sum(times[index - (kind is Correlate) : index + 1 + (kind is CorrelateGradient)])
+            packs = index > 0 and kinds[index - 1] is Pack
+            yield instruction, sum(times[index - packs : index + 1 + (kind is CorrelateGradient)])
 
 
 def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: Ceilings) -> KernelReport:

@@ -54,8 +54,8 @@ Pair = tuple[Tensor, Tensor]
 class Replay:
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
-        self._pending: Tensor
-        """The weight that was just packed, or the gradient that is about to be unpacked."""
+        self._plain: dict[Value, Tensor] = {}
+        """What each buffer of packed weights, or of their gradient's shares, stands for."""
 
     def pairs(self, launch: Launch, tensors: Mapping[Value, Tensor]) -> Iterator[Pair]:
         """Call it after each launch in turn."""
@@ -66,12 +66,12 @@ class Replay:
             case Merge():
                 yield from _merged(kernel, memory, launch.batch)
             case Pack():
-                self._pending = _weight(kernel, memory)
+                self._plain[launch.arguments[1]] = _weight(kernel, memory)
             case Unpack():
-                yield _weight(kernel, memory), self._pending
+                yield _weight(kernel, memory), self._plain[launch.arguments[0]]
             case Correlate():
                 x = self._operand(kernel.prologue, memory, launch.batch, [a.inputs for a in kernel.convolution.axes])
-                result = _correlate(x, self._pending.double(), kernel.convolution).float()
+                result = _correlate(x, self._plain[launch.arguments[0]].double(), kernel.convolution).float()
                 yield from self._results(kernel.epilogue, memory, launch.batch, result.shape[2:], result)
             case CorrelateGradient():
                 axes = kernel.convolution.axes
@@ -79,7 +79,8 @@ class Replay:
                 gradient = self._operand(kernel.gradient_prologue, memory, launch.batch, [a.outputs for a in axes])
                 shape = (kernel.convolution.output_channels, kernel.filters.input_channels, *kernel.filters.taps)
                 padded = _padded(x, kernel.convolution)
-                self._pending = conv3d_weight(padded, shape, gradient, **_geometry(kernel.convolution))
+                geometry = _geometry(kernel.convolution)
+                self._plain[launch.arguments[0]] = conv3d_weight(padded, shape, gradient, **geometry)
             case Pool():
                 yield from self._pooled(kernel, memory, launch.batch)
             case Remap():

@@ -50,9 +50,9 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[Any]:
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
 
 
-def options_on(device: torch.device) -> Options:
+def options_on(device: torch.device, frozen: bool = False) -> Options:
     """Where there are no kernels, nothing depends on them."""
-    return current_options() if why_no_kernels(device) else current_options(device=device)
+    return current_options() if why_no_kernels(device) else current_options(device=device, frozen=frozen)
 
 
 def fresh(inputs: Any, dtype: torch.dtype | None = None) -> Any:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from rich.text import Text
 from torch import Tensor, nn
 
 from fuseline import torch_internals
-from fuseline.compiler.frontend.in_place import compile, uncompile
+from fuseline.compiler.frontend.in_place import compile, is_frozen, uncompile
 from fuseline.compiler.runner import Event, observing
 from fuseline.ir.graph import Value
 from fuseline.ir.printer import describe
@@ -84,6 +85,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
         with keeping_random_state(device_of(model, (inputs, keywords))), torch.set_grad_enabled(model.training):
             return _step(twin, arguments, named, context, wide)
 
+    compiled = partial(compile, freeze=is_frozen(model))
     eager = run(uncompile, nullcontext())
     if "output 0" not in eager:
         raise ValueError(
@@ -91,7 +93,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
         )
     exact = run(nn.Module.double, nullcontext())
     errors = []
-    for prepare, results in ((compile, run(compile, nullcontext())), (uncompile, eager)):
+    for prepare, results in ((compiled, run(compiled, nullcontext())), (uncompile, eager)):
         wanted = exact
         if any(name.startswith("gradient") for name in exact):
             with torch_internals.plain_operators() if prepare is uncompile else nullcontext():
@@ -119,7 +121,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
                 suspects.append(f"{describe(launch)}, of layers [{layers}], is off by {error:.1e}")
 
     with observing(check):
-        run(compile, nullcontext())
+        run(compiled, nullcontext())
     return Verification(comparisons, suspects[0] if suspects else None)
 
 

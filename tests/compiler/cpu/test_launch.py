@@ -128,7 +128,7 @@ def test_where_kernels_cannot_start_everything_runs_on_pytorch_with_one_warning(
     jit.start()
     monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))
     monkeypatch.setattr(driver, "_llvm_warning", threading.Lock())
-    for module, once in ((driver, "_why_no_llvm"), (launch, "_parallel_for")):
+    for module, once in ((driver, "_why_no_llvm"), (launch, "_dispatcher")):
         monkeypatch.setattr(module, once, cache(getattr(module, once).__wrapped__))
     model, x = nn.Sequential(nn.Conv2d(3, 4, 3), fuseline.nn.FusedBatchNorm2d(4)), torch.randn(2, 3, 8, 8)
     expected = torch.relu(nn.BatchNorm2d(4)(model[0](x)))

@@ -133,8 +133,8 @@ class Code:
         self._lines: list[str] = []
         self._numbers = count()
 
-    def function(self, header: str) -> str:
-        return "\n".join([f"{header} {{", *self._allocations, *self._lines, "ret void", "}"])
+    def function(self, header: str, result: str = "void") -> str:
+        return "\n".join([f"{header} {{", *self._allocations, *self._lines, f"ret {result}", "}"])
 
     def emit(self, line: str) -> None:
         self._lines.append(line)

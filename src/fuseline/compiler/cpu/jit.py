@@ -39,7 +39,6 @@ def start() -> None:
         raise RuntimeError(f"llvmlite cannot be imported ({_import_error})") from _import_error
     # LLVM would abort the process if it first found out while loading a kernel.
     llvm.check_jit_execution()
-    Executable(compile_object(f"define void @{ENTRY}() {{ ret void }}", host()))
 
 
 @cache

@@ -2,60 +2,116 @@
 
 import ctypes
 import sys
-from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
+import numpy
 import torch
+from numpy.typing import NDArray
 
 from fuseline.compiler.cpu.cache import cached
 from fuseline.compiler.cpu.generate import generate
 from fuseline.compiler.cpu.jit import Executable, compile_object, host, start
 from fuseline.compiler.cpu.pool import pool
-from fuseline.compiler.cpu.task import Context
+from fuseline.compiler.cpu.slots import assign_slots
+from fuseline.compiler.cpu.task import Context, dispatcher_module
 from fuseline.ir.graph import Value
 from fuseline.ir.kernels import Kernel
-from fuseline.ir.program import Launch
+from fuseline.ir.program import Launch, Run
 from fuseline.perf.machine import Machine, Target
 from fuseline.settings import Debug, read_settings
 from fuseline.version import VERSION
 
-# Draws from the task counter for each thread: enough to even out a slow core, few enough that
-# neighbouring boxes, which share their halos, mostly stay on one core.
-DRAWS_PER_THREAD = 16
-_COUNTER_LINE = (0,) * Context.TASKS
 LIBRARY_NAMES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 
 
 def start_back_end() -> None:
     """Raises whatever keeps kernels from running in this process."""
     start()
-    _parallel_for()
+    _dispatcher()
 
 
 class CpuKernels:
+    joins_launches = True
+
     def __init__(self, launches: Sequence[Launch], machine: Machine) -> None:
         self.device = machine.device
         self._kernels = {launch: compiled_kernel(launch.kernel, machine.target) for launch in launches}
-        self._scratch_floats = max((kernel.scratch_floats for kernel in self._kernels.values()), default=0)
 
-    @contextmanager
-    def launcher(self) -> Iterator[Callable[[Launch, dict[Value, torch.Tensor]], None]]:
-        threads = torch.get_num_threads()
-        scratch = pool.empty((threads * self._scratch_floats,), (1,), torch.float32)
-
-        def run(launch: Launch, tensors: dict[Value, torch.Tensor]) -> None:
-            for value in launch.outputs:
-                tensors[value] = pool.empty(value.shape, value.strides or (), value.dtype)
-            pointers = [tensors[value].data_ptr() for value in launch.arguments]
-            self._kernels[launch](pointers, launch.batch, launch.tasks, threads, scratch.data_ptr())
-
-        yield run
+    def launcher(self, run: Run) -> "_Launcher":
+        return _Launcher(run, [self._kernels[launch] for launch in run.launches])
 
     def wait(self) -> None:
         """A launch has already finished when it returns."""
+
+
+class _Launcher:
+    """A run as a table of `Context` entries. All but their addresses are filled in once."""
+
+    def __init__(self, run: Run, kernels: list["CompiledKernel"]) -> None:
+        self._kernels, self._inputs, self._outputs = kernels, run.inputs, run.outputs
+        self._slots = assign_slots(run)
+        self._scratch_floats = max(kernel.scratch_floats for kernel in kernels)
+        owners = [*([value] for value in (*self._inputs, *self._outputs)), *self._slots]
+        numbers = {value: number for number, values in enumerate(owners) for value in values}
+        words, sources = list[int](), dict[int, int]()
+        self._entries = []
+        for launch, kernel in zip(run.launches, kernels, strict=True):
+            entry = [0] * (Context.ARGUMENTS + len(launch.arguments))
+            entry[Context.WORDS], entry[Context.WORKER] = len(entry), kernel.address
+            entry[Context.TASKS], entry[Context.BATCH] = launch.tasks, launch.batch
+            entry[Context.SCRATCH_FLOATS] = self._scratch_floats
+            sources[len(words) + Context.SCRATCH] = len(owners)
+            sources |= enumerate((numbers[value] for value in launch.arguments), len(words) + Context.ARGUMENTS)
+            self._entries.append(len(words))
+            words += entry
+        self._table = numpy.array(words, numpy.int64)
+        self._places, self._sources = numpy.array(list(sources)), numpy.array(list(sources.values()))
+
+    def launch(self, tensors: dict[Value, Any]) -> None:
+        table, threads, _memory = self._fill(tensors)
+        _dispatcher()(table.ctypes.data, len(self._entries), threads)
+
+    def step(self, tensors: dict[Value, Any]) -> Iterator[Mapping[Value, Any]]:
+        table, threads, memory = self._fill(tensors)
+        visible, first = ChainMap(tensors, _Views(self._slots, memory)), table.ctypes.data
+        yield visible
+        for entry in self._entries:
+            _dispatcher()(first + entry * table.itemsize, 1, threads)
+            yield visible
+
+    def _fill(self, tensors: dict[Value, Any]) -> tuple[NDArray[numpy.int64], int, list[torch.Tensor]]:
+        """This call's table, the number of threads that it has scratch for, and the memory that it points into."""
+        threads = torch.get_num_threads()
+        for value in self._outputs:
+            tensors[value] = _empty(value)
+        memory = [_empty(largest) for largest, *_ in self._slots]
+        memory.append(pool.empty((threads * self._scratch_floats,), (1,), torch.float32))
+        addresses = [tensors[value].data_ptr() for value in (*self._inputs, *self._outputs)]
+        table = self._table.copy()
+        table[self._places] = numpy.array(addresses + [each.data_ptr() for each in memory], numpy.int64)[self._sources]
+        return table, threads, memory
+
+
+class _Views(dict[Value, torch.Tensor]):
+    """The values in a run's slots, made into tensors only if an observer asks."""
+
+    def __init__(self, slots: list[list[Value]], memory: list[torch.Tensor]) -> None:
+        self._slots, self._memory = slots, memory
+
+    def __missing__(self, value: Value) -> torch.Tensor:
+        for values, tensor in zip(self._slots, self._memory, strict=False):
+            if value in values:
+                view = tensor.new_empty(0, dtype=value.dtype)
+                return view.set_(tensor.untyped_storage(), 0, value.shape, value.strides or ())
+        raise KeyError(value)
+
+
+def _empty(value: Value) -> torch.Tensor:
+    return pool.empty(value.shape, value.strides or (), value.dtype)
 
 
 class CompiledKernel:
@@ -68,15 +124,7 @@ class CompiledKernel:
         directory = settings.cache_directory / "kernels"
         code = cached(directory, f"{VERSION}\n{cpu}\n{source.text}", lambda: compile_object(source.text, cpu))
         self._executable = Executable(code)
-        self.scratch_floats = source.scratch_floats
-
-    def __call__(self, pointers: list[int], batch: int, tasks: int, threads: int, scratch: int) -> None:
-        """`scratch` is the address of `threads * scratch_floats` floats."""
-        workers = min(threads, tasks)
-        draw = max(1, tasks // (workers * DRAWS_PER_THREAD))
-        context = array("q", (*_COUNTER_LINE, tasks, draw, batch, scratch, self.scratch_floats, *pointers))
-        if _parallel_for()(0, workers, 1, self._executable.address, context.buffer_info()[0]):
-            raise RuntimeError("PyTorch's thread pool failed to run a Fuseline kernel")
+        self.address, self.scratch_floats = self._executable.address, source.scratch_floats
 
 
 @lru_cache(maxsize=2048)
@@ -84,14 +132,22 @@ def compiled_kernel(kernel: Kernel, target: Target) -> CompiledKernel:
     return CompiledKernel(kernel, target)
 
 
-@cache
-def _parallel_for() -> Callable[..., int]:
+class _Dispatcher:
     """`torch_parallel_for` is in PyTorch's stable C interface, and uses whichever OpenMP it was built with."""
-    library = find_library(Path(torch.__file__).parent, Path(sys.prefix), sys.platform)
-    function = ctypes.CDLL(str(library)).torch_parallel_for
-    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-    function.restype = ctypes.c_int32
-    return function
+
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL(str(find_library(Path(torch.__file__).parent, Path(sys.prefix), sys.platform)))
+        self._parallel_for = self._library.torch_parallel_for
+        self._executable = Executable(compile_object(dispatcher_module(), host()))
+        signature = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+        self._function = signature(self._executable.address)
+
+    def __call__(self, first_entry: int, entries: int, threads: int) -> None:
+        if self._function(first_entry, entries, threads, self._parallel_for):
+            raise RuntimeError("PyTorch's thread pool failed to run a Fuseline kernel")
+
+
+_dispatcher = cache(_Dispatcher)
 
 
 def find_library(package: Path, prefix: Path, system: str) -> Path:

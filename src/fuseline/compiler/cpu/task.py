@@ -12,13 +12,18 @@ from fuseline.compiler.cpu.code import INDEX, POINTER, VOID, Code, Register, Typ
 from fuseline.ir.layout import LINE_FLOATS, round_up
 
 ENTRY = "worker"
+# Draws from the task counter for each thread: enough to even out a slow core, few enough that
+# neighbouring boxes, which share their halos, mostly stay on one core.
+DRAWS_PER_THREAD = 16
 
 
 class Context(IntEnum):
-    """Positions in the array of 64-bit words that a launch passes."""
+    """Positions in the array of 64-bit words that describes a launch. Those of a run lie one after the other."""
 
     NEXT_TASK = 0
-    # The counter has a cache line to itself, since all threads write it.
+    WORDS = 1
+    WORKER = 2
+    # All threads write the counter, so nothing that they read shares its cache line.
     TASKS = 8
     TASKS_PER_DRAW = 9
     BATCH = 10
@@ -74,8 +79,27 @@ def module(task: Task, architecture: str) -> str:
     )
 
 
-def _read(code: Code, position: int, kind: Type = INDEX) -> Register:
-    return code.load(kind, code.offset(Register(code, POINTER, "%context"), int(position), INDEX))
+def dispatcher_module() -> str:
+    """Hands each launch of a run to PyTorch's pool in turn. It stops at the first error, and returns its code."""
+    code, status = Code(1), Type("i32")
+    cursor = code.variable(POINTER, Register(code, POINTER, "%first"))
+    with code.loop(0, Register(code, INDEX, "%launches")):
+        context = cursor.get()
+        tasks, worker = _read(code, Context.TASKS, INDEX, context), _read(code, Context.WORKER, POINTER, context)
+        workers = code.minimum(tasks, Register(code, INDEX, "%threads"))
+        draw = code.maximum(tasks // (workers * DRAWS_PER_THREAD), 1)
+        code.store(code.coerce(INDEX, draw), code.offset(context, int(Context.TASKS_PER_DRAW), INDEX))
+        error = code.assign(status, f"call {status} %parallel_for(i64 0, {workers}, i64 1, {worker}, {context})")
+        with code.when(code.assign(Type("i1"), f"icmp ne {error}, 0")):
+            code.emit(f"ret {error}")
+        cursor.set(code.offset(context, _read(code, Context.WORDS, INDEX, context), INDEX))
+    header = f"define {status} @{ENTRY}(ptr %first, i64 %launches, i64 %threads, ptr %parallel_for) nounwind"
+    return "\n".join([*code.declarations.values(), code.function(header, result=f"{status} 0")])
+
+
+def _read(code: Code, position: int, kind: Type = INDEX, context: Register | None = None) -> Register:
+    context = Register(code, POINTER, "%context") if context is None else context
+    return code.load(kind, code.offset(context, int(position), INDEX))
 
 
 @contextmanager

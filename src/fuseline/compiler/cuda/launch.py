@@ -3,8 +3,9 @@
 import hashlib
 import linecache
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,7 +20,7 @@ from fuseline.compiler.cuda.code import ENTRY
 from fuseline.compiler.cuda.generate import WARP_THREADS, Source, generate
 from fuseline.ir.graph import Value
 from fuseline.ir.kernels import Kernel
-from fuseline.ir.program import Launch
+from fuseline.ir.program import Launch, Run
 from fuseline.perf.machine import Machine
 
 ALIGNMENT = 16
@@ -43,6 +44,8 @@ def empty(value: Value, device: torch.device) -> torch.Tensor:
 
 
 class TritonKernels:
+    joins_launches = False
+
     def __init__(self, launches: Sequence[Launch], machine: Machine) -> None:
         self.device = machine.device
         if self.device.type == "cpu" and not triton.knobs.runtime.interpret:
@@ -50,26 +53,42 @@ class TritonKernels:
                 f"FUSELINE_TARGET is {machine.target.name!r}, which runs CPU tensors in Triton's interpreter; "
                 "unset it, or start Python with TRITON_INTERPRET=1"
             )
-        with self._on_device():
+        with _selecting(self.device):
             self._kernels = {launch: _prepare(launch, machine) for launch in launches}
 
-    @contextmanager
-    def launcher(self) -> Iterator[Callable[[Launch, dict[Value, torch.Tensor]], None]]:
-        def run(launch: Launch, tensors: dict[Value, torch.Tensor]) -> None:
-            for value in launch.outputs:
-                tensors[value] = empty(value, self.device)
-            self._kernels[launch](*[tensors[value] for value in launch.arguments])
-
-        with self._on_device():
-            yield run
+    def launcher(self, run: Run) -> "_Launcher":
+        (launch,) = run.launches
+        return _Launcher(run, self._kernels[launch], self.device)
 
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _on_device(self) -> torch.cuda.device:
-        # A negative index leaves the current device alone.
-        return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
+
+@dataclass(frozen=True)
+class _Launcher:
+    run: Run
+    kernel: Callable[..., None]
+    device: torch.device
+
+    def launch(self, tensors: dict[Value, Any]) -> None:
+        for _ in self.step(tensors):
+            pass
+
+    def step(self, tensors: dict[Value, Any]) -> Iterator[Mapping[Value, Any]]:
+        (launch,) = self.run.launches
+        made = {value: empty(value, self.device) for value in launch.outputs}
+        tensors.update((value, made[value]) for value in self.run.kept)
+        visible = ChainMap(made, tensors)
+        yield visible
+        with _selecting(self.device):
+            self.kernel(*[made[value] if value in made else tensors[value] for value in launch.arguments])
+        yield visible
+
+
+def _selecting(device: torch.device) -> torch.cuda.device:
+    # A negative index leaves the current device alone.
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
 def _prepare(launch: Launch, machine: Machine) -> Callable[..., None]:

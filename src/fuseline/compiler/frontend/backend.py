@@ -4,6 +4,7 @@ import operator
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from fuseline.compiler.frontend.lowering import DeclinedError, Lowering
 from fuseline.compiler.frontend.rules import RULES
 from fuseline.compiler.frontend.substitutions import substitute
 from fuseline.compiler.frontend.symbolic import PerSignature, is_symbolic
+from fuseline.compiler.frozen import run_frozen
 from fuseline.compiler.runner import Runner, record
 from fuseline.ir.graph import External, Graph, Value
 from fuseline.ir.program import Fallback
@@ -35,26 +37,37 @@ _RUNNER, _REASON = "fuseline_runner", "fuseline_reason"
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    return _trace(module, example_inputs, _COMPILERS)
+
+
+def frozen_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For calls within `Freezer.calling`."""
+    return _trace(module, example_inputs, replace(_COMPILERS, inference=_compile_frozen))
+
+
+def _trace(
+    module: fx.GraphModule, example_inputs: Sequence[Any], compilers: torch_internals.Compilers
+) -> Callable[..., Any]:
     if has_no_kernels_at_all():
         return module.forward
     substitute(module)
     if is_symbolic(module):
-        return PerSignature(module, partial(torch_internals.trace_on_first_call, compilers=_COMPILERS))
+        return PerSignature(module, partial(torch_internals.trace_on_first_call, compilers=compilers))
     try:
-        return torch_internals.trace_both_passes(module, example_inputs, _COMPILERS)
+        return torch_internals.trace_both_passes(module, example_inputs, compilers)
     except torch_internals.UntraceableError as error:
         warnings.warn(f"Fuseline leaves a part of this model to PyTorch, because {error}", stacklevel=2)
         run = _left_to_pytorch(module, str(error))
         return lambda *arguments: run(list(arguments))
 
 
-def _compile(module: fx.GraphModule, forward_outputs: int | None) -> tuple[Graph, CompiledGraph]:
+def _compile(module: fx.GraphModule, forward_outputs: int | None, frozen: bool = False) -> tuple[Graph, CompiledGraph]:
     examples = torch_internals.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
     if reason := why_no_kernels(device := first_accelerator(examples)):
         if not any(isinstance(e, torch.Tensor) and e.is_cpu and e.dim() > 1 for e in examples):
             raise DeclinedError(reason)
         device = CPU
-    options = current_options(device=device)
+    options = current_options(device=device, frozen=frozen)
     with limited(RULES) as rules:
         graph = Lowering(module, rules, options).lower(forward_outputs)
     try:
@@ -64,16 +77,16 @@ def _compile(module: fx.GraphModule, forward_outputs: int | None) -> tuple[Graph
         raise DeclinedError(str(error)) from error
 
 
-def _compile_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _compile_inference(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool = False) -> Callable[..., Any]:
     try:
-        _, compiled = _compile(module, forward_outputs=None)
+        _, compiled = _compile(module, None, frozen)
     except DeclinedError as declined:
         return _left_to_pytorch(module, str(declined))
-    return _for_aot_autograd(compiled.forward)
+    return torch_internals.boxed(partial(run_frozen, compiled.forward) if frozen else compiled.forward)
 
 
-def _for_aot_autograd(runner: Runner) -> Callable[..., Any]:
-    return torch_internals.boxed(torch_internals.without_function_modes(runner))
+def _compile_frozen(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    return _compile_inference(module, inputs, frozen=True)
 
 
 def _compile_half(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -141,7 +154,7 @@ def _as_module(runner: Runner, examples: dict[Value, torch.Tensor]) -> fx.GraphM
     )
     module = fx.GraphModule(torch.nn.Module(), graph)
     # As a function, which survives the deep copy that AOTAutograd makes of the module.
-    module.meta[_RUNNER] = _for_aot_autograd(runner)
+    module.meta[_RUNNER] = torch_internals.boxed(runner)
     return module
 
 

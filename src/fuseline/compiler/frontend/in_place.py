@@ -17,9 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fuseline import torch_internals
 from fuseline.compiler.driver import has_no_kernels_at_all
-from fuseline.compiler.frontend.backend import backend
+from fuseline.compiler.frontend.backend import backend, frozen_backend
 from fuseline.compiler.frontend.interpolation import Interpolating
 from fuseline.compiler.frontend.interrupts import held_while_tracing
+from fuseline.compiler.frozen import Freezer
 from fuseline.compiler.runner import Event, recording
 from fuseline.ir.kernels import Correlate
 from fuseline.ir.program import Fallback, Launch
@@ -35,22 +36,29 @@ _compiled = WeakIdKeyDictionary()
 @dataclass
 class _State:
     run: Callable[..., Any]
+    freezer: Freezer | None
     has_run: bool = False
     warned_of_limit: bool = False
 
 
-def compile(model: Model) -> Model:
+def compile(model: Model, *, freeze: bool = False) -> Model:
     """Makes `model` run through Fuseline's kernels, in training and in inference, and returns it.
 
     The model is changed in place. Its class, parameters and `state_dict` keys stay as they are. Kernels are
     generated on the first call with each input shape, and operators that have none run in PyTorch.
 
+    `freeze` is for inference only: weights are packed once and not on every call, and results have no gradient.
+    They are packed again after `load_state_dict` or any other change in place, except one through `.data` or by a
+    fused optimizer. After those, call `compile` again.
+
     A deep copy is compiled too, and uses its own weights. An unpickled model comes back uncompiled.
     """
     _require_module(model, "compile")
+    if not isinstance(freeze, bool):
+        raise TypeError(f"compile: freeze is {freeze!r}; give True or False")
     if isinstance(model, DistributedDataParallel):
         # Its own forward only prepares the collectives, and is not for tracing.
-        compile(model.module)
+        compile(model.module, freeze=freeze)
         return model
     own = vars(model).get("forward")
     if own is not None and not _is_compiled(model) and own != MethodType(type(model).forward, model):
@@ -60,15 +68,23 @@ def compile(model: Model) -> Model:
         )
     if read_settings().off:
         return model
+    if is_frozen(model) != freeze:
+        _compiled.pop(model, None)
+    elif freeze and model in _compiled:
+        _compiled[model].freezer.clear()
 
     # A bound method is what `deepcopy` binds anew to the copy, and what `pickle` stores by name alone.
     @functools.wraps(type(model).forward, assigned=("__doc__",), updated=())
     def forward(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         if torch_internals.needs_plain_operators() or has_no_kernels_at_all():
             return type(self).forward(self, *arguments, **keywords)
-        return _call(self, arguments, keywords)
+        if not freeze:
+            return _call(self, arguments, keywords)
+        _require_inference(self, (arguments, keywords))
+        with torch.no_grad():
+            return _call(self, arguments, keywords)
 
-    forward.is_fuseline = True  # type: ignore[attr-defined]
+    forward.fuseline_freezes = freeze  # type: ignore[attr-defined]
     model.forward = MethodType(forward, model)
     torch_internals.load_tracer()
     return model
@@ -94,7 +110,22 @@ def _require_module(model: object, caller: str) -> None:
 
 
 def _is_compiled(model: nn.Module) -> bool:
-    return hasattr(vars(model).get("forward"), "is_fuseline")
+    return hasattr(vars(model).get("forward"), "fuseline_freezes")
+
+
+def is_frozen(model: nn.Module) -> bool:
+    return getattr(vars(model).get("forward"), "fuseline_freezes", False)
+
+
+def _require_inference(model: nn.Module, inputs: Any) -> None:
+    frozen = f"this {type(model).__name__} was compiled with freeze=True"
+    if model.training:
+        raise RuntimeError(f"{frozen} and is in training mode; call its eval(), or compile it again without freeze")
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in torch_internals.tree_leaves(inputs)):
+        raise RuntimeError(
+            f"{frozen}, and an input requires a gradient; call it under torch.no_grad(), or compile it again "
+            "without freeze"
+        )
 
 
 def _trampoline(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -119,9 +150,12 @@ def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
                 return _call(model, *plain)
 
         return handle_torch_function(forward, subclassed, *arguments, **keywords)
-    state = _compiled.get(model) or _compiled.setdefault(model, _new_state())
+    state = _compiled.get(model) or _compiled.setdefault(model, _new_state(is_frozen(model)))
     try:
-        with Interpolating() if held else nullcontext():
+        with (
+            Interpolating() if held else nullcontext(),
+            state.freezer.calling(model) if state.freezer else nullcontext(),
+        ):
             return _run(state, model, arguments, keywords)
     except torch_internals.tracing_error() as error:
         failure = error
@@ -137,10 +171,11 @@ def _call(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
     return result
 
 
-def _new_state() -> _State:
+def _new_state(freeze: bool) -> _State:
     # Dynamo keeps its traces on the code object, so each model needs its own.
     trampoline = FunctionType(_trampoline.__code__.replace(), globals())
-    state = _State(torch.compile(trampoline, backend=backend, dynamic=False))
+    run = torch.compile(trampoline, backend=frozen_backend if freeze else backend, dynamic=False)
+    state = _State(run, Freezer() if freeze else None)
     weakref.finalize(state, torch_internals.forget_traces, trampoline.__code__).atexit = False
     return state
 

@@ -1,0 +1,29 @@
+"""Splits off the part of a program that need run only once if some of its inputs never change."""
+
+from collections.abc import Iterable
+
+from fuseline.ir.graph import Value
+from fuseline.ir.program import Fallback, Instruction, Program
+
+
+def split_off_constants(program: Program, fixed: Iterable[Value]) -> tuple[Program, Program]:
+    """The first program takes the fixed inputs. The second takes all inputs, and then the first one's results."""
+    # Each call owns its results, and any of PyTorch's operators may return its operand's memory.
+    exposed = set(program.outputs)
+    for instruction in reversed(program.instructions):
+        if isinstance(instruction, Fallback) and not exposed.isdisjoint(instruction.outputs):
+            exposed.update(instruction.inputs)
+    fixed = tuple(fixed)
+    constant = set(fixed)
+    once: list[Instruction] = []
+    always: list[Instruction] = []
+    for instruction in program.instructions:
+        has_effect = isinstance(instruction, Fallback) and instruction.operation.has_effect
+        if constant.issuperset(instruction.inputs) and exposed.isdisjoint(instruction.outputs) and not has_effect:
+            once.append(instruction)
+            constant.update(instruction.outputs)
+        else:
+            always.append(instruction)
+    read = {value for instruction in always for value in instruction.inputs}
+    kept = tuple(value for instruction in once for value in instruction.outputs if value in read)
+    return Program(fixed, tuple(once), kept), Program((*program.inputs, *kept), tuple(always), program.outputs)
