@@ -24,7 +24,7 @@ from fuseline.compiler.runner import recording
 
 assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang", "cl", "ld"]))
 if sys.argv[1] == "warm":
-    launch.compile_object = None
+    launch.assemble = None
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Conv3d(3, 8, 3), torch.nn.BatchNorm3d(8), torch.nn.ReLU())
 x = torch.randn(2, 3, 8, 8, 8)

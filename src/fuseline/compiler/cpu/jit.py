@@ -1,4 +1,7 @@
-"""LLVM: what the host CPU can do, text to object code, and object code to a callable address."""
+"""LLVM: what the host CPU can do, text to object code, and object code to a callable address.
+
+Helper processes run this file by itself. It imports nothing of Fuseline, which would bring PyTorch along.
+"""
 
 import os
 import threading
@@ -7,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from fuseline.compiler.cpu.task import ENTRY
+ENTRY = "worker"
 
 # A missing or broken llvmlite must cost only the kernels, so its error waits for `start`.
 _import_error: Exception | None = None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fuseline.compiler.cpu.cache import cached
 from fuseline.compiler.cpu.generate import generate
+from fuseline.compiler.cpu.helpers import assemble, map_with_helpers
 from fuseline.compiler.cpu.jit import Executable, compile_object, host, start
 from fuseline.compiler.cpu.pool import pool
 from fuseline.compiler.cpu.slots import assign_slots
@@ -39,7 +40,10 @@ class CpuKernels:
 
     def __init__(self, launches: Sequence[Launch], machine: Machine) -> None:
         self.device = machine.device
-        self._kernels = {launch: compiled_kernel(launch.kernel, machine.target) for launch in launches}
+        distinct = list(dict.fromkeys(launch.kernel for launch in launches))
+        made = map_with_helpers(lambda kernel: compiled_kernel(kernel, machine.target), distinct, machine.threads)
+        compiled = dict(zip(distinct, made, strict=True))
+        self._kernels = {launch: compiled[launch.kernel] for launch in launches}
 
     def launcher(self, run: Run) -> "_Launcher":
         return _Launcher(run, [self._kernels[launch] for launch in run.launches])
@@ -122,7 +126,7 @@ class CompiledKernel:
         if settings.debug >= Debug.CODE:
             print(f"# code of a {type(kernel).__name__}\n{source.text}", file=sys.stderr)
         directory = settings.cache_directory / "kernels"
-        code = cached(directory, f"{VERSION}\n{cpu}\n{source.text}", lambda: compile_object(source.text, cpu))
+        code = cached(directory, f"{VERSION}\n{cpu}\n{source.text}", lambda: assemble(source.text, cpu))
         self._executable = Executable(code)
         self.address, self.scratch_floats = self._executable.address, source.scratch_floats
 

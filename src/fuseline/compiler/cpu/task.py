@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from fuseline.compiler.cpu.code import INDEX, POINTER, VOID, Code, Register, Type
+from fuseline.compiler.cpu.jit import ENTRY
 from fuseline.ir.layout import LINE_FLOATS, round_up
 
-ENTRY = "worker"
 # Draws from the task counter for each thread: enough to even out a slow core, few enough that
 # neighbouring boxes, which share their halos, mostly stay on one core.
 DRAWS_PER_THREAD = 16
