@@ -26,8 +26,8 @@ def test_large_layers_take_winograd_in_tiles_that_fit_the_registers(target, grad
     assert (prod(schedule.rows) + 1) * schedule.vectors < TARGETS[target].registers
 
 
-def test_strided_layers_and_the_direct_setting_do_not():
-    assert choose_schedule(cube(32, 32, stride=2), 4, False, machine()).tile == (1, 1, 1)
+def test_thin_strided_layers_and_the_direct_setting_do_not():
+    assert choose_schedule(cube(4, 8, stride=2), 4, False, machine()).tile == (1, 1, 1)
     assert choose_schedule(cube(32, 32), 4, False, machine(), winograd=False).tile == (1, 1, 1)
 
 

@@ -9,7 +9,7 @@ from math import prod
 
 from fuseline.ir.graph import AxisMap, Constant, Function, ReduceChannels, Resample, Shape, Statistic
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
-from fuseline.ir.tiling import Convolution, Cut, Schedule, boxes_per_sample, cuts
+from fuseline.ir.tiling import Convolution, Cut, Piece, Schedule, boxes_per_sample, cuts
 
 ANCHOR = -1
 """Stands for the anchor in place of an argument: a prologue stores to it and an epilogue loads from it."""
@@ -132,7 +132,8 @@ class Filters:
     """
 
     taps: Shape
-    tile: Shape
+    pieces: tuple[tuple[Piece, ...], ...]
+    """For each axis; none if it is direct."""
     input_channels: int
     output_channels: int
     """Of one group, as the input channels are."""
@@ -141,7 +142,7 @@ class Filters:
 
     @property
     def points(self) -> Shape:
-        return tuple(tile + taps - 1 if tile > 1 else 1 for tile, taps in zip(self.tile, self.taps, strict=True))
+        return tuple(sum(len(piece.inputs) for piece in pieces) or 1 for pieces in self.pieces)
 
     @property
     def tiles_per_group(self) -> int:
@@ -149,7 +150,7 @@ class Filters:
 
     @property
     def direct_taps(self) -> Shape:
-        return tuple(1 if tile > 1 else taps for tile, taps in zip(self.tile, self.taps, strict=True))
+        return tuple(1 if pieces else taps for pieces, taps in zip(self.pieces, self.taps, strict=True))
 
     @property
     def shape(self) -> Shape:
@@ -214,7 +215,8 @@ class Tiled:
         group, schedule = self.convolution.one_group, self.schedule
         taps = tuple(axis.taps for axis in group.axes)
         channels = 1 if group.channelwise else group.input_channels, group.output_channels
-        return Filters(taps, schedule.tile, *channels, schedule.vectors * self.lanes, self.convolution.groups)
+        pieces = tuple(axis.pieces for axis in self.cuts)
+        return Filters(taps, pieces, *channels, schedule.vectors * self.lanes, self.convolution.groups)
 
     @property
     def boxes_per_sample(self) -> int:

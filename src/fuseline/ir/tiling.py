@@ -5,12 +5,18 @@ output of each phase. A *box* of cells is what one thread takes at a time, and a
 part of a box whose sums stay in registers.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from math import prod
+from typing import NamedTuple
 
 from fuseline.ir.graph import CHANNEL, DEPTH, Shape, Window
 from fuseline.ir.layout import ceil_divide
+
+MOST_POINTS = 6
+"""Of a piece's transformed tile. More lose too many digits in float32."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,17 @@ class Schedule:
     """Output channels that a task takes."""
 
 
+class Piece(NamedTuple):
+    """A short filter of stride one within an axis's own, which is what Winograd's algorithm applies to.
+
+    A stride splits a filter into a piece for each phase, and a long one is split further. Places count within a cell.
+    """
+
+    taps: range
+    inputs: range
+    outputs: range
+
+
 @dataclass(frozen=True)
 class Cut:
     """One axis under one tile size."""
@@ -90,6 +107,13 @@ class Cut:
     lead: int
     """How far before the input's start the first cell begins."""
     cells: int
+    pieces: tuple[Piece, ...] = ()
+    """None for a direct axis."""
+
+    @property
+    def phases(self) -> int:
+        """Rows of the matrix product that a cell has for each position."""
+        return 1 if self.pieces else self.axis.spread
 
     def staged(self, cells: int) -> int:
         """Inputs that so many cells read."""
@@ -111,11 +135,37 @@ class Cut:
 @lru_cache(maxsize=1 << 14)
 def cut(axis: Axis, tile: int) -> Cut:
     if tile > 1:
-        points = tile + axis.taps - 1
-        return Cut(axis, tile, points, 1, tile, tile, points, axis.padding, ceil_divide(axis.outputs, tile))
+        direct = cut(axis, 1)
+        pieces = tuple(_pieces(direct, tile))
+        points, span = sum(len(piece.inputs) for piece in pieces), direct.staged(tile)
+        per_cell = tile * axis.spread, tile * axis.stride
+        return Cut(axis, tile, points, 1, *per_cell, span, direct.lead, ceil_divide(direct.cells, tile), pieces)
     lead = axis.padding // axis.spread
     span = (axis.spread + axis.reach - 2 - axis.padding) // axis.spread + lead + 1
     return Cut(axis, 1, 1, axis.taps, axis.spread, axis.stride, span, lead, ceil_divide(axis.outputs, axis.spread))
+
+
+def _pieces(direct: Cut, tile: int) -> Iterator[Piece]:
+    stride, spread = direct.axis.stride, direct.axis.spread
+    for phase, first in product(range(spread), range(stride)):
+        pairs = direct.phase_taps(phase)[first::stride]
+        length = ceil_divide(len(pairs), ceil_divide(len(pairs), MOST_POINTS - 1))
+        for start in range(0, len(pairs), length):
+            (tap, met), taps = pairs[start], min(length, len(pairs) - start)
+            yield Piece(
+                range(tap, tap + taps * stride * spread, stride * spread),
+                range(met, met + (tile + taps - 1) * stride, stride),
+                range(phase, tile * spread, spread),
+            )
+
+
+def winograd_tiles(axis: Axis) -> Shape:
+    """The smallest and the largest that an axis can take, or none."""
+    step = axis.stride * axis.spread
+    if axis.dilation > 1 or axis.taps <= step or step > 2:
+        return ()
+    longest = max(len(piece.taps) for piece in cut(axis, 2).pieces)
+    return tuple(sorted({2, min(4, MOST_POINTS + 1 - longest)}))
 
 
 def cuts(convolution: Convolution, tile: Shape) -> tuple[Cut, ...]:

@@ -55,10 +55,10 @@ def _census(convolution: Convolution, batch: int, schedule: Schedule) -> _Census
         input_voxels *= staged
         input_slots *= axis.cells if axis.tile > 1 else staged
         output_voxels *= axis.cells * axis.outputs_per_cell
-        output_slots *= axis.cells * axis.axis.spread
+        output_slots *= axis.cells * axis.phases
         full_box *= min(size, axis.cells)
     passes = []
-    for small in ([a.points for a in axes], [a.tile for a in axes], [a.axis.taps for a in axes]):
+    for small in ([a.span for a in axes], [a.outputs_per_cell for a in axes], [a.axis.taps for a in axes]):
         moved, size = 0, positions
         for axis, narrow in zip(axes, small, strict=True):
             if axis.tile > 1:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import ROW_GROUP
 from fuseline.ir.layout import ceil_divide, round_up
-from fuseline.ir.tiling import Axis, Convolution, Schedule, cuts
+from fuseline.ir.tiling import Axis, Convolution, Schedule, cut, cuts, winograd_tiles
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 
-# By taps. Transformed tiles of more than six points lose too many digits in float32.
-WINOGRAD_TILES = {3: (2, 4), 5: (2,)}
+# A transform holds a line of a tile in registers, and the whole of it in the first-level cache.
+MOST_AXIS_POSITIONS, MOST_POSITIONS = 12, 256
 # How many tiles get the full search, after a first look at all of them.
 FINALISTS = 8
 MOST_VECTORS = 4
@@ -39,10 +39,10 @@ class Space:
         output_vectors = ceil_divide(convolution.one_group.output_channels, lanes)
         dense = not convolution.channelwise
         self.options = (
-            *map(_pieces, self.cells),
+            *map(_even_sizes, self.cells),
             tuple(range(1, min(MOST_VECTORS if dense else 1, output_vectors) + 1)),
-            _pieces(input_groups) if gradient and dense else (input_groups,),
-            _pieces(output_vectors),
+            _even_sizes(input_groups) if gradient and dense else (input_groups,),
+            _even_sizes(output_vectors),
         )
         """Box sizes along four axes, then vectors, input block in row groups, and output block in vectors."""
         self._seconds: dict[Shape, float] = {}
@@ -105,7 +105,8 @@ class Space:
 
 def spaces(convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool) -> list[Space]:
     tiles = product(*(_tiles(axis) if winograd and not convolution.channelwise else (1,) for axis in convolution.axes))
-    return [Space(convolution, batch, gradient, tile, machine) for tile in tiles]
+    fitting = (tile for tile in tiles if prod(axis.points for axis in cuts(convolution, tile)) <= MOST_POSITIONS)
+    return [Space(convolution, batch, gradient, tile, machine) for tile in fitting]
 
 
 Scheduler = Callable[[Convolution, int, bool, Machine], Schedule]
@@ -137,11 +138,11 @@ def choose_schedule(
 
 
 def _tiles(axis: Axis) -> Shape:
-    return (1, *WINOGRAD_TILES.get(axis.taps, ())) if axis.stride == axis.spread == axis.dilation == 1 else (1,)
+    return (1, *(tile for tile in winograd_tiles(axis) if cut(axis, tile).points <= MOST_AXIS_POSITIONS))
 
 
 @lru_cache(maxsize=1 << 14)
-def _pieces(length: int) -> Shape:
+def _even_sizes(length: int) -> Shape:
     """Sizes that cut a length into nearly equal pieces, smallest first."""
     sizes = (size * 2**power for power in range(length.bit_length() + 1) for size in (1, 3))
     return tuple(sorted({ceil_divide(length, ceil_divide(length, size)) for size in sizes}))

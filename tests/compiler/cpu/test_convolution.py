@@ -101,6 +101,17 @@ def test_five_taps_take_winograd_too():
     assert all(max(kernel.schedule.tile) == 2 for kernel in ran.kernels(Tiled))
 
 
+@pytest.mark.parametrize(
+    ("taps", "stride", "tile"), [(3, 2, (2, 4, 2)), (4, 2, (1, 4, 2)), (7, 2, (1, 3, 2)), (7, 1, (1, 3, 2))], ids=str
+)
+@settings(max_examples=1)
+@given(random=strategies.randoms())
+def test_strided_and_long_filters_take_winograd_in_pieces(taps, stride, tile, random):
+    with any_schedule(random, tile):
+        ran = assert_matches_float64(nn.Conv3d(7, 17, taps, stride, taps // 2), 100 + torch.randn(2, 7, 7, 10, 13))
+    assert [kernel.schedule.tile for kernel in ran.kernels(Tiled)] == [tile] * 3
+
+
 def test_output_padding_holds_real_sums():
     assert_matches_float64(nn.ConvTranspose2d(16, 16, 3, 2, 1, output_padding=1), torch.randn(2, 16, 4, 4))
 

@@ -1,17 +1,26 @@
 from fractions import Fraction
+from itertools import product
 
 import numpy
 import pytest
 
 from fuseline.compiler.cpu.winograd import transforms
+from fuseline.ir.tiling import Axis, cut, winograd_tiles
 
 
-@pytest.mark.parametrize("tile", [2, 4])
-def test_the_matrices_give_cross_correlation_exactly(tile):
-    matrices = transforms(tile, 3)
-    x = numpy.array([Fraction(number) for number in (3, -1, 4, 1, -5, 9)[: tile + 2]])
-    weight = numpy.array([Fraction(2), Fraction(-7), Fraction(1, 3)])
-    result = numpy.array(matrices.output) @ (
-        (numpy.array(matrices.filter) @ weight) * (numpy.array(matrices.input) @ x)
-    )
-    assert list(result) == [x[start : start + 3] @ weight for start in range(tile)]
+@pytest.mark.parametrize(("stride", "spread"), [(1, 1), (2, 1), (1, 2)])
+@pytest.mark.parametrize("taps", range(3, 12))
+def test_the_matrices_give_cross_correlation_exactly(taps, stride, spread):
+    random = numpy.random.default_rng(0)
+    axes = [Axis(40, 40, taps, stride, spread, padding) for padding in (-1, 0, 1, 2)]
+    assert winograd_tiles(axes[0])
+    for axis, tile in product(axes, winograd_tiles(axes[0])):
+        cell = cut(axis, tile)
+        matrices = transforms(cell.pieces)
+        x, weight = (numpy.array([Fraction(int(n), 3) for n in random.integers(1, 99, k)]) for k in (cell.span, taps))
+        transformed = numpy.array(matrices.input) @ x[: len(matrices.input[0])]
+        result = numpy.array(matrices.output) @ ((numpy.array(matrices.filter) @ weight) * transformed)
+        assert len(result) == cell.outputs_per_cell and len(transformed) == cell.points >= cell.span
+        for output, number in enumerate(result):
+            places = [divmod(output * stride + tap - axis.padding, spread) for tap in range(taps)]
+            assert number == sum(w * x[at + cell.lead] for w, (at, off) in zip(weight, places, strict=True) if not off)

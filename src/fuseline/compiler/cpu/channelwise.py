@@ -12,6 +12,7 @@ from functools import cache
 from itertools import product
 
 from fuseline.compiler.cpu.code import FLOAT, INDEX, Index, Register, Variable, dot, unravel
+from fuseline.compiler.cpu.lookahead import Lookahead, turns_in
 from fuseline.compiler.cpu.staging import (
     Channels,
     Place,
@@ -26,7 +27,7 @@ from fuseline.compiler.cpu.staging import (
 from fuseline.compiler.cpu.statistics import Parts
 from fuseline.compiler.cpu.task import Task
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Pool, Tiled
-from fuseline.ir.layout import dense_strides
+from fuseline.ir.layout import ceil_divide, dense_strides
 
 # Sums of a weight gradient that stay in registers on every target.
 MOST_SUMS = 13
@@ -86,9 +87,9 @@ def _each_run(task: Task, kernel: Tiled, place: Place, channels: Channels, emit:
             emit(_Run(task, kernel, channel, cell, phases, width_phase))
 
 
-def _locate(task: Task, kernel: Tiled) -> tuple[Place, Channels, Parts]:
+def _locate(task: Task, kernel: Tiled, index: Index) -> tuple[Place, Channels, Parts]:
     """Neighbouring tasks take the same voxels, whose cache lines the prefetchers have brought along."""
-    box, block = unravel(task.index, [kernel.output_blocks])
+    box, block = unravel(index, [kernel.output_blocks])
     place, channels = locate_box(task, kernel, box), kernel.convolution.output_channels
     parts = Parts(place.number, kernel.boxes_per_sample, kernel.schedule.box[0], channels)
     return place, channel_block(task, block, kernel.schedule.output_block, channels), parts
@@ -101,12 +102,21 @@ def _weight_offset(kernel: Tiled, channel: Index, taps: list[Index]) -> Index:
 
 def generate_depthwise(task: Task, kernel: Correlate) -> None:
     inputs, outputs = make_sides(task, kernel, gradient=False)
-    place, channels, parts = _locate(task, kernel)
+    place, channels, parts = _locate(task, kernel, task.index)
     weights = task.argument(0)
+    following, its_channels, _ = _locate(task, kernel, task.index + 1)
+    upcoming = [
+        outputs.upcoming(kernel.epilogue, place, channels),
+        inputs.upcoming(kernel.prologue, following, its_channels, task.takes_next()),
+    ]
+    runs = math.prod(map(ceil_divide, kernel.schedule.box, kernel.schedule.rows))
+    turns = runs * ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(kernel.filters.taps[:-1])
+    lookahead = Lookahead(task, kernel, upcoming, turns)
 
     def convolve(run: _Run) -> None:
         sums = run.variables(0)
         with run.taps() as row:
+            lookahead.take_turn()
             loaded = [
                 task.load(task.vector, task.offset(weights, _weight_offset(kernel, channels.start + run.channel, taps)))
                 for taps, _ in row
@@ -129,12 +139,20 @@ def generate_depthwise_gradient(task: Task, kernel: CorrelateGradient) -> None:
     strides = [s * axis.axis.dilation for s, axis in zip(inputs.slot_layout.strides[1:], kernel.cuts, strict=True)]
     fitting = (sizes for sizes in product(*map(_divisors, taps)) if math.prod(sizes) <= MOST_SUMS)
     together = max(fitting, key=math.prod)
-    with each_box_of_share(task, kernel, share) as (place, has_sums):
+    with each_box_of_share(task, kernel, share) as (number, has_sums):
+        place = locate_box(task, kernel, number)
         inputs.load(kernel.prologue, place, channels)
         outputs.load(kernel.gradient_prologue, place, channels)
+        following = locate_box(task, kernel, number + 1)
+        upcoming = [
+            inputs.upcoming(kernel.prologue, following, channels),
+            outputs.upcoming(kernel.gradient_prologue, following, channels),
+        ]
+        passes = ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(taps) // math.prod(together)
+        lookahead = Lookahead(task, kernel, upcoming, passes * turns_in(kernel.schedule.box))
         with task.loop(0, channels.count, task.lanes) as channel, task.loops(taps, together) as first:
             totals = {tap: task.variable(task.vector, 0) for tap in product(*map(range, together))}
-            with task.loops(place.cells) as cell:
+            with lookahead.each_cell(place.cells) as cell:
                 gradient = task.load(task.vector, task.offset(outputs.slots, dot(cell, outputs.cell_strides) + channel))
                 source = task.offset(inputs.slots, dot(cell, inputs.cell_strides) + dot(first, strides) + channel)
                 for tap, total in totals.items():
@@ -152,7 +170,7 @@ def _divisors(number: int) -> list[int]:
 def generate_pool(task: Task, kernel: Pool) -> None:
     inputs, outputs = make_sides(task, kernel, gradient=False)
     winners = Side(task, kernel, inputs=kernel.gradient).with_own_memory()
-    place, channels, parts = _locate(task, kernel)
+    place, channels, parts = _locate(task, kernel, task.index)
     tap_strides = dense_strides(kernel.filters.taps)
 
     def as_winner(tap: Index) -> Register:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from math import prod
 
 from fuseline.compiler.cpu.code import Index, Register, dot, unravel
+from fuseline.compiler.cpu.lookahead import Lookahead, turns_in
 from fuseline.compiler.cpu.product import RegisterTile, grid_offsets
 from fuseline.compiler.cpu.staging import (
     Channels,
@@ -25,7 +26,7 @@ from fuseline.compiler.cpu.statistics import Parts
 from fuseline.compiler.cpu.task import Task
 from fuseline.compiler.cpu.winograd import Matrix, Transforms, transforms, transpose
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Filters, Tiled
-from fuseline.ir.layout import LINE_FLOATS
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide
 
 # Input channels in one iteration of the innermost loop.
 UNROLL = 4
@@ -46,16 +47,26 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
 
     inputs.load(kernel.prologue, place, sources)
     inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
-    _correlate(task, kernel, inputs, outputs, place, results)
+    upcoming = [
+        outputs.upcoming(kernel.epilogue, place, results),
+        inputs.upcoming(
+            kernel.prologue, locate_box(task, kernel, (task.index + 1) % boxes), sources, task.takes_next()
+        ),
+    ]
+    tiles = prod(map(ceil_divide, schedule.box, schedule.rows)) * ceil_divide(schedule.output_block, filters.columns)
+    turns = tiles * prod(filters.points) * prod(filters.direct_taps) * ceil_divide(filters.input_channels, task.lanes)
+    _correlate(task, kernel, inputs, outputs, place, results, Lookahead(task, kernel, upcoming, turns))
     outputs.transform(_matrices(kernel, lambda t: t.output), place, results, to_slots=False)
     parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
     outputs.run(kernel.epilogue, place, results, parts)
 
 
-def _correlate(task: Task, kernel: Correlate, inputs: Side, outputs: Side, place: Place, results: Channels) -> None:
+def _correlate(
+    task: Task, kernel: Correlate, inputs: Side, outputs: Side, place: Place, results: Channels, lookahead: Lookahead
+) -> None:
     schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
     tile_stride, position_stride, *tap_strides, _, _ = filters.strides
-    spreads = [axis.axis.spread for axis in kernel.cuts]
+    spreads = [axis.phases for axis in kernel.cuts]
     source_strides, result_strides = inputs.slot_layout.strides[1:], outputs.slot_layout.strides[1:]
     vector_stride = outputs.slot_layout.vector_stride
     # With so few channels, a loop over the taps along the width would cost as much as their products.
@@ -76,7 +87,7 @@ def _correlate(task: Task, kernel: Correlate, inputs: Side, outputs: Side, place
                 right = task.offset(weights, dot(taps, tap_strides[:looped]))
                 for tap, met in kernel.cuts[-1].phase_taps(0) if looped < len(kernel.cuts) else [(0, 0)]:
                     operands = task.offset(left, met * source_strides[-1]), task.offset(right, tap * tap_strides[-1])
-                    _sum_channels(task, kernel, tile, *operands, inputs.slot_layout.vector_stride)
+                    _sum_channels(task, kernel, tile, *operands, inputs.slot_layout.vector_stride, lookahead)
             destination = task.offset(outputs.slots, result + dot(cell, outputs.cell_strides))
             rows = grid_offsets(schedule.rows, outputs.cell_strides)
             for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
@@ -88,7 +99,13 @@ def _column_tile(filters: Filters, results: Channels, column: Index) -> Index:
 
 
 def _sum_channels(
-    task: Task, kernel: Correlate, tile: RegisterTile, left: Register, right: Register, vector_stride: int
+    task: Task,
+    kernel: Correlate,
+    tile: RegisterTile,
+    left: Register,
+    right: Register,
+    vector_stride: int,
+    lookahead: Lookahead,
 ) -> None:
     lanes, columns = task.lanes, kernel.filters.columns
     whole, rest = divmod(kernel.filters.input_channels, lanes)
@@ -96,13 +113,15 @@ def _sum_channels(
         if start == stop or width == 0:
             continue
         unroll = max(number for number in range(1, UNROLL + 1) if width % number == 0)
-        with task.loop(start, stop) as vector, task.loop(0, width, unroll) as lane:
-            numbers = task.offset(left, vector * vector_stride + lane)
-            weights = task.offset(right, (vector * lanes + lane) * columns)
-            for step in range(unroll):
-                tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
-            for offset in range(0, unroll * columns, LINE_FLOATS):
-                task.prefetch(task.offset(weights, offset + WEIGHTS_AHEAD), level=1)
+        with task.loop(start, stop) as vector:
+            lookahead.take_turn()
+            with task.loop(0, width, unroll) as lane:
+                numbers = task.offset(left, vector * vector_stride + lane)
+                weights = task.offset(right, (vector * lanes + lane) * columns)
+                for step in range(unroll):
+                    tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
+                for offset in range(0, unroll * columns, LINE_FLOATS):
+                    task.prefetch(task.offset(weights, offset + WEIGHTS_AHEAD), level=1)
 
 
 def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
@@ -113,12 +132,21 @@ def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
     input_block = results.group * kernel.input_blocks + input_block
     sources = channel_block(task, input_block, schedule.input_block, filters.input_channels, filters.groups)
     sums = task.offset(task.argument(0), share * filters.elements)
-    with each_box_of_share(task, kernel, share) as (place, has_sums):
+    with each_box_of_share(task, kernel, share) as (number, has_sums):
+        place = locate_box(task, kernel, number)
         inputs.load(kernel.prologue, place, sources)
         inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
         outputs.load(kernel.gradient_prologue, place, results)
         outputs.transform(_matrices(kernel, lambda t: transpose(t.output)), place, results, to_slots=True)
-        _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums)
+        following = locate_box(task, kernel, number + 1)
+        upcoming = [
+            inputs.upcoming(kernel.prologue, following, sources),
+            outputs.upcoming(kernel.gradient_prologue, following, results),
+        ]
+        tiles = prod(map(ceil_divide, (*filters.direct_taps, schedule.input_block), schedule.rows))
+        tiles *= prod(filters.points) * ceil_divide(schedule.output_block, filters.columns)
+        lookahead = Lookahead(task, kernel, upcoming, tiles * turns_in(schedule.box))
+        _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums, lookahead)
 
 
 def _sum_cells(
@@ -131,6 +159,7 @@ def _sum_cells(
     results: Channels,
     sums: Register,
     has_sums: Register,
+    lookahead: Lookahead,
 ) -> None:
     schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
     tile_stride, position_stride, *row_strides, _ = filters.strides
@@ -154,7 +183,7 @@ def _sum_cells(
         for row in rows:
             for offset in range(0, filters.columns, LINE_FLOATS):
                 task.prefetch(task.offset(destination, row + offset), level=1)
-        with task.loops(place.cells) as cell:
+        with lookahead.each_cell(place.cells) as cell:
             tile.accumulate(
                 task.offset(left, dot(cell, inputs.cell_strides)), task.offset(right, dot(cell, outputs.cell_strides))
             )
@@ -163,4 +192,4 @@ def _sum_cells(
 
 
 def _matrices(kernel: Tiled, pick: Callable[[Transforms], Matrix]) -> list[Matrix | None]:
-    return [pick(transforms(axis.tile, axis.axis.taps)) if axis.tile > 1 else None for axis in kernel.cuts]
+    return [pick(transforms(axis.pieces)) if axis.pieces else None for axis in kernel.cuts]

@@ -20,7 +20,7 @@ def generate_pack(task: Task, kernel: Pack) -> None:
     with _each_filter(task, kernel, weight_argument=0, packed_argument=1) as one:
         with task.loops(filters.points) as point:
             task.prefetch(task.offset(_at(task, one.packed, point), ROWS_AHEAD * filters.columns), level=2)
-        source = one.work if max(filters.tile) > 1 else one.packed
+        source = one.work if any(filters.pieces) else one.packed
         with task.loops(one.taps) as taps:
             task.store(task.load(task.vector, one.weight_at(task, taps), one.mask), _at(task, source, taps))
         emit_transform(task, one.matrices, source, one.work, one.packed)
@@ -67,7 +67,7 @@ def _each_filter(task: Task, kernel: Pack | Unpack, weight_argument: int, packed
     group, tile_in_group = unravel(tile, [filters.tiles_per_group]) if filters.groups > 1 else (0, tile)
     points = dense_strides(filters.points)
     work = Grid(task.reserve(prod(filters.points) * task.lanes), [stride * task.lanes for stride in points])
-    pairs = list(zip(filters.tile, filters.taps, strict=True))
+    pairs = list(zip(filters.pieces, filters.taps, strict=True))
     with (
         task.loop(rows * ROW_GROUP, task.minimum((rows + 1) * ROW_GROUP, filters.input_channels)) as row,
         task.loops(filters.direct_taps) as direct,
@@ -80,8 +80,8 @@ def _each_filter(task: Task, kernel: Pack | Unpack, weight_argument: int, packed
         packed = dot([tile, *direct, row, column], [tile_stride, *tap_strides, row_stride, 1])
         ragged = filters.output_channels % filters.columns != 0
         yield _Filter(
-            taps=[taps if size > 1 else 1 for size, taps in pairs],
-            matrices=[transforms(size, taps).filter if size > 1 else None for size, taps in pairs],
+            taps=[taps if pieces else 1 for pieces, taps in pairs],
+            matrices=[transforms(pieces).filter if pieces else None for pieces in filters.pieces],
             weight=Grid(task.offset(task.argument(weight_argument), weight), kernel.weight.strides[2:]),
             lane_stride=kernel.weight.strides[0] or 1,
             mask=task.lanes_below(filters.output_channels - channel) if ragged else None,

@@ -8,6 +8,7 @@ from typing import Any
 
 from fuseline.compiler.cpu.body import Box, Stage, emit_body
 from fuseline.compiler.cpu.code import INDEX, Index, Register, dot, unravel
+from fuseline.compiler.cpu.lookahead import Upcoming
 from fuseline.compiler.cpu.statistics import Parts
 from fuseline.compiler.cpu.task import Task
 from fuseline.compiler.cpu.winograd import Grid, Matrix, emit_transform
@@ -108,13 +109,14 @@ class Side:
         self.transformed = max(kernel.schedule.tile) > 1
         channels = kernel.schedule.input_block if inputs else kernel.schedule.output_block
         voxels, slots = self._extents(kernel.schedule.box)
+        self._largest = (voxels[0], channels, *voxels[1:])
         self.short_rows = voxels[-1] <= SHORT_ROW
         self.voxel_layout = make_layout(voxels, channels, (1, 1, 1), task.lanes)
         self.slot_layout = make_layout(slots, channels, [axis.points for axis in kernel.cuts], task.lanes)
         self.voxels = self.slots = task.scratch
         # The distance between neighbouring cells in `slots`.
         self.cell_strides = [
-            stride * (1 if axis.tile > 1 else axis.inputs_per_cell if inputs else axis.outputs_per_cell)
+            stride * (1 if axis.pieces else self._per_cell(axis))
             for axis, stride in zip(self.cuts, self.slot_layout.strides, strict=True)
         ]
 
@@ -141,22 +143,29 @@ class Side:
 
     def run(self, body: Body, place: Place, channels: Channels, parts: Parts | None = None) -> None:
         """Evaluates a body on the voxels of the box that lie inside the field."""
-        starts, stops = self._inside(place)
         strides = self.voxel_layout.strides
         pointer = self.task.offset(self.voxels, -(dot(self._origin(place), strides) + channels.start))
-        box = Box(
+        stage = Stage(pointer, (strides[0], 1, *strides[1:]))
+        emit_body(self.task, body, self._box(place, channels), stage=stage, parts=parts)
+
+    def upcoming(self, body: Body, place: Place, channels: Channels, wanted: Register | None = None) -> Upcoming:
+        return Upcoming(body, self._box(place, channels), self._largest, wanted)
+
+    def _box(self, place: Place, channels: Channels) -> Box:
+        starts, stops = self._inside(place)
+        return Box(
             [starts[0], channels.start, *starts[1:]],
             [stops[0], channels.stop, *stops[1:]],
             channels.block,
             short_rows=self.short_rows,
         )
-        emit_body(self.task, body, box, stage=Stage(pointer, (strides[0], 1, *strides[1:])), parts=parts)
 
     def transform(self, matrices: Sequence[Matrix | None], place: Place, channels: Channels, to_slots: bool) -> None:
         if not self.transformed:
             return
         task, voxel_strides = self.task, self.voxel_layout.strides
-        tile_strides = [stride * axis.tile for stride, axis in zip(voxel_strides, self.cuts, strict=True)]
+        pairs = zip(voxel_strides, self.cuts, strict=True)
+        tile_strides = [stride * (self._per_cell(axis) if axis.pieces else 1) for stride, axis in pairs]
         vectors = (channels.count + (task.lanes - 1)) // task.lanes
         with task.loops([*self._extents(place.cells)[1], vectors]) as index:
             voxels = Grid(task.offset(self.voxels, dot(index, [*tile_strides, task.lanes])), voxel_strides[1:])
@@ -165,12 +174,15 @@ class Side:
             slots = Grid(slot, layout.position_strides)
             emit_transform(task, matrices, voxels if to_slots else slots, slots, slots if to_slots else voxels)
 
+    def _per_cell(self, axis: Cut) -> int:
+        return axis.inputs_per_cell if self.inputs else axis.outputs_per_cell
+
     def _extents(self, cells: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The voxels and the slots of so many cells, which are numbers or registers."""
         pairs = list(zip(self.cuts, cells, strict=True))
         if self.inputs:
             return [axis.staged(n) for axis, n in pairs], [axis.input_slots(n) for axis, n in pairs]
-        return [n * axis.outputs_per_cell for axis, n in pairs], [n * axis.axis.spread for axis, n in pairs]
+        return [n * axis.outputs_per_cell for axis, n in pairs], [n * axis.phases for axis, n in pairs]
 
     def _origin(self, place: Place) -> list[Index]:
         pairs = zip(self.cuts, place.first_cells, strict=True)
@@ -209,7 +221,7 @@ def each_tap(task: Task, cuts: Sequence[Cut], phases: Sequence[Index]) -> Iterat
     with ExitStack() as loops:
         taps, inputs = [], []
         for axis, phase in zip(cuts, phases, strict=True):
-            used = [axis.phase_taps(each) for each in range(axis.axis.spread)]
+            used = [axis.phase_taps(each) for each in range(axis.phases)]
             columns = zip(*((len(pairs), *(pairs or [(0, 0)])[0]) for pairs in used), strict=True)
             count, tap, first = (c[0] if len(set(c)) == 1 else task.table(INDEX, c)(phase) for c in columns)
             index, common = loops.enter_context(task.loop(0, count)), gcd(axis.axis.spread, axis.axis.dilation)
@@ -219,13 +231,13 @@ def each_tap(task: Task, cuts: Sequence[Cut], phases: Sequence[Index]) -> Iterat
 
 
 @contextmanager
-def each_box_of_share(task: Task, kernel: Tiled, share: Index) -> Iterator[tuple[Place, Register]]:
+def each_box_of_share(task: Task, kernel: Tiled, share: Index) -> Iterator[tuple[Index, Register]]:
     """The boxes that one share of a weight gradient sums, and whether one has gone before."""
     shares = task.tasks // (kernel.input_blocks * kernel.output_blocks)
     boxes = (task.batch + (kernel.schedule.box[0] - 1)) // kernel.schedule.box[0] * kernel.boxes_per_sample
     first = boxes * share // shares
     with task.loop(first, boxes * (share + 1) // shares) as number:
-        yield locate_box(task, kernel, number), task.coerce(INDEX, number) > first
+        yield number, task.coerce(INDEX, number) > first
 
 
 def add_to_share(task: Task, sums: Sequence[tuple[Register, Register]], has_sums: Register) -> None:

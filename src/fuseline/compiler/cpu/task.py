@@ -44,6 +44,10 @@ class Task(Code):
         self.batch = _read(self, Context.BATCH)
         self.tasks = _read(self, Context.TASKS)
 
+    def takes_next(self) -> Register:
+        """Whether the following task is in the same draw, and so falls to this thread."""
+        return (self.index + 1) % _read(self, Context.TASKS_PER_DRAW) > 0
+
     def argument(self, position: int) -> Register:
         return _read(self, Context.ARGUMENTS + position, POINTER)
 

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from itertools import pairwise
 from math import prod
 
 from fuseline.compiler.cpu.code import Code, Register, dot
+from fuseline.ir.tiling import Piece
 
 Row = tuple[Fraction, ...]
 Matrix = tuple[Row, ...]
@@ -18,7 +20,9 @@ Matrix = tuple[Row, ...]
 # The finite points, by the size of the transformed tile. In 3D, ±2/3 and ±3/2 give a third of the error
 # of the usual ±1 and ±2.
 POINTS = {
+    3: (Fraction(0), Fraction(1)),
     4: (Fraction(0), Fraction(1), Fraction(-1)),
+    5: (Fraction(0), Fraction(1), Fraction(-1), Fraction(1, 2)),
     6: (Fraction(0), Fraction(2, 3), Fraction(-2, 3), Fraction(3, 2), Fraction(-3, 2)),
 }
 
@@ -31,7 +35,29 @@ class Transforms:
 
 
 @cache
-def transforms(tile: int, taps: int) -> Transforms:
+def transforms(pieces: tuple[Piece, ...]) -> Transforms:
+    """Each piece has positions of its own in the transformed tile, and the pieces' outputs add up."""
+    own = [_of_one_piece(len(piece.outputs), len(piece.taps)) for piece in pieces]
+
+    def stacked(matrices: list[Matrix], places: list[range]) -> Matrix:
+        columns = range(max(each[-1] for each in places) + 1)
+        return tuple(
+            tuple(row[each.index(column)] if column in each else Fraction(0) for column in columns)
+            for matrix, each in zip(matrices, places, strict=True)
+            for row in matrix
+        )
+
+    return Transforms(
+        input=stacked([each.input for each in own], [piece.inputs for piece in pieces]),
+        filter=stacked([each.filter for each in own], [piece.taps for piece in pieces]),
+        output=transpose(stacked([transpose(each.output) for each in own], [piece.outputs for piece in pieces])),
+    )
+
+
+def _of_one_piece(tile: int, taps: int) -> Transforms:
+    if taps == 1:
+        identity = tuple(tuple(Fraction(row == column) for column in range(tile)) for row in range(tile))
+        return Transforms(identity, ((Fraction(1),),) * tile, identity)
     points = POINTS[tile + taps - 1]
     others = [[other for other in points if other != point] for point in points]
 
@@ -117,11 +143,12 @@ def _multiply(code: Code, matrix: Matrix, values: list[Register]) -> list[Regist
 
 def _mirrored_pairs(rows: Matrix) -> list[tuple[int, int]]:
     """The rows of the points p and -p: neighbours that differ, but only in signs."""
-    return [
-        (index, index + 1)
-        for index in range(1, len(rows) - 1, 2)
-        if len(rows) >= len(rows[0]) and list(map(abs, rows[index])) == list(map(abs, rows[index + 1]))
-    ]
+    pairs: list[tuple[int, int]] = []
+    for index, (first, second) in enumerate(pairwise(rows) if len(rows) >= len(rows[0]) else ()):
+        ratios = {a / b if b else None for a, b in zip(first, second, strict=True) if a or b}
+        if ratios == {1, -1} and not (pairs and pairs[-1][1] == index):
+            pairs.append((index, index + 1))
+    return pairs
 
 
 def _combine(code: Code, terms: Terms) -> Register:
