@@ -10,6 +10,9 @@ from fuseline.perf.machine import Machine
 from fuseline.perf.schedule import rank_schedules
 from fuseline.perf.work import FLOAT_BYTES
 
+# With fewer channels than lanes, PyTorch's kernels run at about half their rate, as measured on a Zen 3.
+THIN_PENALTY = 2
+
 
 def delegation_saves(
     source: Shape, result: Shape, window: Window, transposed: bool, gradient: bool, machine: Machine, winograd: bool
@@ -23,6 +26,9 @@ def delegation_saves(
     weights = convolution.weights
     coarse = source if transposed else result
     flops, written = 2 * weights * prod(coarse) / coarse[CHANNEL], weights if gradient else prod(result)
+    group = convolution.one_group
+    if min(group.input_channels, group.output_channels) < machine.target.lanes:
+        flops *= THIN_PENALTY
     read = prod(source) + prod(result) + weights - written
     demands = [library_demand(flops, FLOAT_BYTES * read, FLOAT_BYTES * written, is_convolution=True)]
     for numbers in (prod(source), prod(result)):
