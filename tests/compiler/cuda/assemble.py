@@ -37,11 +37,14 @@ def describe(launch, shape, target):
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        # A stack frame alone is no spill: Triton 3.8 leaves one of a byte that nothing touches.
+        disassemble = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        listing = subprocess.check_output(disassemble, text=True) if "STACK:0 " not in usage else ""
     code = compiled.asm["ptx"]
     whole = [value for value in launch.arguments if value.shape == shape]
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spills": len(re.findall(r"\b(?:STL|LDL)\b", listing)),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", code)),
         "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32", code)),
         "narrow_loads": len(re.findall(r"ld\.global(?:\.v2)?\.b(?:16|32)", code)),

@@ -17,7 +17,7 @@ def assemble(cases, cache):
     compiled = json.loads(subprocess.check_output([sys.executable, script, *cases], env=os.environ | settings))
     assert list(compiled) == cases
     for case, kernels in compiled.items():
-        assert kernels and all(kernel["spilled_bytes"] == kernel["atomics"] == 0 for kernel in kernels), case
+        assert kernels and all(kernel["spills"] == kernel["atomics"] == 0 for kernel in kernels), case
     return compiled
 
 
