@@ -45,6 +45,8 @@ def _private_cache(tmp_path_factory):
         patch.setenv("FUSELINE_CACHE", str(tmp_path_factory.mktemp("cache")))
         # Tests are of our kernels, also on shapes where PyTorch's would be chosen.
         patch.setenv("FUSELINE_FORCE", "1")
+        # Other tests keep the other cores busy, so helper processes would only add their start.
+        patch.setattr("fuseline.compiler.cpu.helpers.MOST_HELPERS", 1)
         yield
 
 

@@ -38,6 +38,8 @@ VERSIONS = "_metadata"
 """The attribute of a state dict in which PyTorch passes each module's version to its loader."""
 LAST_RATES = "_last_lr"
 """In a scheduler's state."""
+NO_REDUCTION, MEAN, SUM = range(3)
+"""A loss's `reduction`, as its operator takes it."""
 TRACED_PAD = torch._C._nn.pad
 """What Dynamo's graph calls for `functional.pad`."""
 

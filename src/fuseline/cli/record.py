@@ -17,10 +17,11 @@ from rich.table import Column, Table
 
 from fuseline import record
 from fuseline.cli.output import JsonFlag, console
-from fuseline.record.errors import brief, dtype_name, printable
+from fuseline.record.errors import brief, dtype_name
 from fuseline.record.health import Health, health_of
 from fuseline.record.reading import view
-from fuseline.tools.subjects import Subject, SubjectError
+from fuseline.terminal import printable
+from fuseline.tools.subjects import SubjectError, build_model
 
 application = typer.Typer(help="Look into checkpoints, and convert them.", no_args_is_help=True)
 
@@ -117,8 +118,7 @@ def convert(
             plain=plain,
             optimizer_source=optimizer,
             optimizer_destination=optimizer_output,
-            # The model is never run, so any input will do.
-            model=None if model is None else Subject(model, (1,)).build().model,
+            model=None if model is None else build_model(model),
             schema=schema,
             source_version=source_version,
         )

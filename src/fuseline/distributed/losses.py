@@ -7,9 +7,7 @@ from torch import Tensor
 
 from fuseline.distributed.collectives import merge_sums
 from fuseline.distributed.samplewise import Roles, localized, on_each_sample
-
-NO_REDUCTION, MEAN, SUM = range(3)
-"""PyTorch's numbers for a loss's `reduction`."""
+from fuseline.torch_internals import MEAN, NO_REDUCTION, SUM
 
 
 def _likelihood(operator: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from math import prod
+from operator import mul
 
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape, Value
 
@@ -35,6 +36,11 @@ def dense_strides(shape: Sequence[int], innermost_first: Iterable[int] | None = 
         strides[axis] = stride
         stride *= shape[axis]
     return tuple(strides)
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to its last, both included."""
+    return 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def typical_batch(shapes: Iterable[Sequence[int]]) -> int:

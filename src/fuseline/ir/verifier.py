@@ -29,6 +29,7 @@ from fuseline.ir.graph import (
     WeightGradient,
     Window,
 )
+from fuseline.ir.layout import reach
 from fuseline.ir.program import Program
 
 
@@ -135,7 +136,4 @@ def _same_voxels(shapes: list[Shape], result: Shape) -> bool:
 
 
 def _reach(value: Value) -> int:
-    """The offset of the last element."""
-    if value.strides is None:
-        return -1
-    return sum((size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True))
+    return 0 if value.strides is None else reach(value.shape, value.strides)

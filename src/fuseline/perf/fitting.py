@@ -50,9 +50,8 @@ def fit_profile(timings: Sequence[Timing], ceilings: Ceilings, threads: int) -> 
 def utilization(demands: Sequence[Demand], seconds: float, ceilings: Ceilings, threads: int) -> tuple[float, float]:
     """The shares of the bandwidth and of the arithmetic. Data that stay in cache can take the first above one."""
     moved, flops = sum(demand.moved_bytes for demand in demands), sum(demand.flops for demand in demands)
-    return moved / (seconds * threads * ceilings.bytes_per_second), flops / (
-        seconds * threads * ceilings.flops_per_second
-    )
+    busy = seconds * threads
+    return moved / (busy * ceilings.bytes_per_second), flops / (busy * ceilings.flops_per_second)
 
 
 def _solve(terms: Array) -> Array:

@@ -25,13 +25,8 @@ class Space:
     """The valid schedules of one convolution under one Winograd tile."""
 
     def __init__(self, convolution: Convolution, batch: int, gradient: bool, tile: Shape, machine: Machine) -> None:
-        self.convolution, self.batch, self.gradient, self.tile, self.machine = (
-            convolution,
-            batch,
-            gradient,
-            tile,
-            machine,
-        )
+        self.convolution, self.batch, self.gradient = convolution, batch, gradient
+        self.tile, self.machine = tile, machine
         self.cuts = cuts(convolution, tile)
         self.cells = (batch, *(axis.cells for axis in self.cuts))
         lanes = machine.target.lanes

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fuseline.terminal import printable, printable_lines
+
 _MOST_LISTED = 20
 _PACKAGE = str(Path(__file__).parent)
 
@@ -14,16 +16,11 @@ class RecordError(ValueError):
     """A file is damaged or does not fit what it is loaded into, or a state cannot be stored as asked."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("\n".join(map(printable, message.split("\n"))))
+        super().__init__(printable_lines(message))
 
 
 class RecordWarning(UserWarning):
     """Something was left out or does not carry over, and the rest was saved or loaded."""
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, with which a name from a file could command the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def warn(message: str) -> None:
@@ -31,7 +28,7 @@ def warn(message: str) -> None:
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn("\n".join(map(printable, message.split("\n"))), RecordWarning, stacklevel=level)
+    warnings.warn(printable_lines(message), RecordWarning, stacklevel=level)
 
 
 def listed(names: Iterable[str]) -> str:

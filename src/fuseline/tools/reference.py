@@ -15,17 +15,8 @@ _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
 
 # Functions whose gradient jumps. An input that rounds to the other side of the jump moves a gradient by 1e-3.
 _KINKED = (
-    *(
-        torch.relu,
-        torch.relu_,
-        Tensor.relu,
-        Tensor.relu_,
-        torch.prelu,
-        torch.clamp,
-        Tensor.clamp,
-        torch.abs,
-        Tensor.abs,
-    ),
+    *(torch.relu, torch.relu_, Tensor.relu, Tensor.relu_, torch.prelu),
+    *(torch.clamp, Tensor.clamp, torch.abs, Tensor.abs),
     *(functional.relu, functional.leaky_relu, functional.relu6, functional.hardtanh),
     *(functional.hardswish, functional.hardsigmoid),
     *(functional.max_pool1d, functional.max_pool2d, functional.max_pool3d),

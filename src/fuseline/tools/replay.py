@@ -24,6 +24,7 @@ from fuseline.ir.kernels import (
     Sweep,
     Unpack,
 )
+from fuseline.ir.layout import reach
 from fuseline.ir.program import Launch
 from fuseline.ir.tiling import Convolution
 
@@ -153,8 +154,7 @@ class Replay:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((reach + 1,), (1,))
+    return tensor.detach().as_strided((reach(tensor.shape, tensor.stride()),), (1,))
 
 
 def _weight(kernel: Pack | Unpack, memory: list[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from rich.console import Console, Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from fuseline.terminal import printable_lines
 from fuseline.tools.page import render_page
 
 # Rows below this share of the step are summed up in the terminal. The page and the data have them all.
@@ -95,7 +96,7 @@ class Report:
         )
         least = SMALLEST_SHARE_SHOWN * self.measured_seconds
         for k in (kernel for kernel in self.kernels if kernel.measured_seconds >= least):
-            name = Text.assemble(_printable(k.name), (_printable("\n" + _fused_layers(k)).rstrip(), "dim"))
+            name = Text.assemble(printable_lines(k.name), (printable_lines("\n" + _fused_layers(k)).rstrip(), "dim"))
             algorithm = Text.assemble(k.algorithm, (f"\nnext: {k.runner_up}" if k.runner_up else "", "dim"))
             shares = f"{k.bandwidth_utilization:.0%}", f"{k.compute_utilization:.0%}"
             kernels.add_row(name, algorithm, _ms(k.predicted_seconds), _ms(k.measured_seconds), *shares, k.bound)
@@ -104,8 +105,8 @@ class Report:
             kernels.add_row(f"{len(small)} smaller kernels", "", *map(_ms, sums))
         fallbacks = Table("Left to PyTorch", "Calls", "Measured", "Reason", box=box.SIMPLE_HEAD, pad_edge=False)
         for (op, reason), (calls, seconds) in self._grouped_fallbacks().items():
-            fallbacks.add_row(Text(op), str(calls), _ms(seconds), Text(_printable(reason)))
-        summary = Text(_printable("\n".join(f"{name}: {value}" for name, value in self._summary().items())))
+            fallbacks.add_row(Text(op), str(calls), _ms(seconds), Text(printable_lines(reason)))
+        summary = Text(printable_lines("\n".join(f"{name}: {value}" for name, value in self._summary().items())))
         return Group(kernels, *([fallbacks] if self.fallbacks else []), summary)
 
     def _grouped_fallbacks(self) -> dict[tuple[str, str], tuple[int, float]]:
@@ -142,8 +143,3 @@ def _fused_layers(kernel: KernelReport) -> str:
 
 def _ms(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms"
-
-
-def _printable(text: str) -> str:
-    """A layer's name must not reach a terminal as control codes."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

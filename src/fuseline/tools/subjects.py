@@ -39,7 +39,7 @@ class Subject:
         """Gives the same weights and input every time."""
         torch.manual_seed(0)
         workload = WORKLOADS.get(self.name)
-        model = workload.build() if workload else _build_named(self.name)
+        model = build_model(self.name)
         shape = self.input_shape or (workload.input_shape if workload else None)
         if shape is None:
             raise SubjectError(f"{self.name} needs an input shape; give one as in --input 4,1,32,32,32")
@@ -47,9 +47,8 @@ class Subject:
             raise SubjectError("PyTorch finds no CUDA device; leave out --device cuda")
         model, x = model.to(self.device), torch.randn(shape).to(self.device)
         if workload:
-            labels = torch.randint(workload.classes, (shape[0], *shape[2:])[: len(workload.target_shape)]).to(
-                self.device
-            )
+            target_shape = (shape[0], *shape[2:])[: len(workload.target_shape)]
+            labels = torch.randint(workload.classes, target_shape).to(self.device)
             return Instance(model, x, lambda output: functional.cross_entropy(output, labels))
         return Instance(model, x, _distance_from_one)
 
@@ -66,7 +65,9 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def _build_named(name: str) -> nn.Module:
+def build_model(name: str) -> nn.Module:
+    if name in WORKLOADS:
+        return WORKLOADS[name].build()
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise SubjectError(

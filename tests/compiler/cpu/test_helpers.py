@@ -24,6 +24,7 @@ def started(monkeypatch):
         processes.append(process := popen(*arguments, **keywords))
         return process
 
+    monkeypatch.setattr(helpers, "MOST_HELPERS", 2)
     processes, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", start)
     yield processes

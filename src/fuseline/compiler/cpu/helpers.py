@@ -16,7 +16,8 @@ from typing import TypeVar
 
 from fuseline.compiler.cpu import jit
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # A helper takes as long to start as four kernels take to compile.
 KERNELS_PER_HELPER = 16

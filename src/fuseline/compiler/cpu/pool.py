@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
-from operator import mul
 
 import numpy
 import torch
 from numpy.typing import NDArray
 
 from fuseline.ir.graph import Shape
+from fuseline.ir.layout import reach
 
 Block = NDArray[numpy.uint8]
 
@@ -52,7 +52,7 @@ class Pool:
 
     def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised tensor."""
-        size = (1 + sum(map(mul, shape, strides)) - sum(strides)) * dtype.itemsize
+        size = reach(shape, strides) * dtype.itemsize
         lease = self._lend(size) if size >= SMALLEST_POOLED_BYTES else None
         if lease is None:
             # If memory has run out, this raises the very error that batch-size finders look for.

@@ -7,10 +7,7 @@ from typing import Any, TypeVar
 from torch.fx import Node
 
 from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, Rule, example_of
-from fuseline.compiler.frontend.rules.registry import (
-    aten,
-    lowers,
-)
+from fuseline.compiler.frontend.rules.registry import aten, lowers
 from fuseline.ir import activations
 from fuseline.ir.builder import Builder, Operand
 from fuseline.ir.graph import Value

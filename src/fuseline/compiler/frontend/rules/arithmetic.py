@@ -6,11 +6,7 @@ import torch
 from torch.fx import Node
 
 from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, Rule, example_of
-from fuseline.compiler.frontend.rules.registry import (
-    aten,
-    lowers,
-    operands,
-)
+from fuseline.compiler.frontend.rules.registry import aten, lowers, operands
 from fuseline.ir import activations
 from fuseline.ir.graph import Function
 from fuseline.ir.layout import as_field

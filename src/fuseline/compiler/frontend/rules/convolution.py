@@ -3,13 +3,7 @@
 from torch.fx import Node
 
 from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, example_of
-from fuseline.compiler.frontend.rules.registry import (
-    aten,
-    lowers,
-    only,
-    per_axis,
-    require_cpu,
-)
+from fuseline.compiler.frontend.rules.registry import aten, lowers, only, per_axis, require_cpu
 from fuseline.ir.graph import DEPTH, Shape, Statistic, Value, Window
 from fuseline.ir.layout import as_field, planned
 from fuseline.perf.delegation import delegation_saves

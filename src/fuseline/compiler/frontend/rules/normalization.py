@@ -5,12 +5,7 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering
-from fuseline.compiler.frontend.rules.registry import (
-    aten,
-    lowers,
-    only,
-    source_of,
-)
+from fuseline.compiler.frontend.rules.registry import aten, lowers, only, source_of
 from fuseline.ir import normalization
 from fuseline.ir.graph import Value
 from fuseline.ir.normalization import BATCH_SCOPE, Scope, Statistics

@@ -8,20 +8,12 @@ import torch
 from torch.fx import Node
 
 from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, Rule, example_of
-from fuseline.compiler.frontend.rules.registry import (
-    aten,
-    field_axis,
-    lowers,
-    require_cpu,
-    resample,
-)
+from fuseline.compiler.frontend.rules.registry import aten, field_axis, lowers, require_cpu, resample
 from fuseline.ir import activations, maps
 from fuseline.ir.builder import Operand
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, External, Function, Statistic, Value
 from fuseline.ir.layout import dense_strides
-
-NO_REDUCTION, MEAN = 0, 1
-"""PyTorch's numbers for a loss's `reduction`."""
+from fuseline.torch_internals import MEAN, NO_REDUCTION
 
 
 def _sum(lowering: Lowering, field: Value, axes: Collection[int], mean: bool = False) -> Value:

@@ -7,14 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, example_of
-from fuseline.compiler.frontend.rules.registry import (
-    ALIASES,
-    aten,
-    field_axis,
-    lowers,
-    operands,
-    resample,
-)
+from fuseline.compiler.frontend.rules.registry import ALIASES, aten, field_axis, lowers, operands, resample
 from fuseline.ir import maps
 from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Value
 from fuseline.ir.layout import as_field

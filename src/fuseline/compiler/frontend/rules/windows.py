@@ -9,13 +9,7 @@ from torch.fx import Node
 
 from fuseline.compiler.frontend.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
 from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, example_of
-from fuseline.compiler.frontend.rules.registry import (
-    aten,
-    lowers,
-    per_axis,
-    require_cpu,
-    source_of,
-)
+from fuseline.compiler.frontend.rules.registry import aten, lowers, per_axis, require_cpu, source_of
 from fuseline.ir import maps
 from fuseline.ir.graph import CHANNEL, DEPTH, RANK, AxisMap, External, Shape, Value, Window
 from fuseline.ir.layout import as_field, channels_last, dense_strides
