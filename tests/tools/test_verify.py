@@ -42,7 +42,7 @@ def test_evaluation_compares_no_gradients():
 
 
 @pytest.fixture
-def broken_weight_gradient(monkeypatch):
+def broken_weight_gradient(monkeypatch, tmp_path):
     """The weight gradient of layers with 24 outputs leaves out one plane of each box."""
     sum_cells = convolution._sum_cells
 
@@ -52,6 +52,7 @@ def broken_weight_gradient(monkeypatch):
         sum_cells(task, kernel, inputs, outputs, place, *rest)
 
     launch.compiled_kernel.cache_clear()
+    monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
     monkeypatch.setattr(convolution, "_sum_cells", faulty)
     yield
     launch.compiled_kernel.cache_clear()

@@ -6,6 +6,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from fuseline.cache import remembered
 from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import ROW_GROUP
 from fuseline.ir.layout import ceil_divide, round_up
@@ -118,6 +119,11 @@ def rank_schedules(
     convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool
 ) -> list[Ranked]:
     """The best schedule of each of the most promising algorithms, fastest first."""
+    problem = convolution, batch, gradient, machine, winograd
+    return remembered(problem, lambda: _search(*problem))
+
+
+def _search(convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool) -> list[Ranked]:
     starts = [(space, space.start()) for space in spaces(convolution, batch, gradient, machine, winograd)]
     starts.sort(key=lambda start: start[0].seconds(start[1]))
     ends = [(space, space.descend(point)) for space, point in starts[:FINALISTS]]

@@ -21,10 +21,11 @@ PROGRAM = """
 import shutil, sys, torch, fuseline
 from fuseline.compiler.cpu import launch
 from fuseline.compiler.runner import recording
+from fuseline.perf import schedule
 
 assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang", "cl", "ld"]))
 if sys.argv[1] == "warm":
-    launch.assemble = None
+    launch.generate = schedule._search = None
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Conv3d(3, 8, 3), torch.nn.BatchNorm3d(8), torch.nn.ReLU())
 x = torch.randn(2, 3, 8, 8, 8)

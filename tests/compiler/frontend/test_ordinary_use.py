@@ -234,7 +234,7 @@ def test_a_loader_worker_compiles_although_it_was_forked_while_another_thread_di
         (torch._dynamo.output_graph.OutputGraph, "compile_subgraph", 2, False),
         (substitutions, "_has_kernels", 1, True),
         (substitutions, "_has_kernels", 2, False),
-        (launch, "cached", 1, False),
+        (launch, "remembered", 1, False),
         (pool, "empty", 1, False),
     ],
 )

@@ -12,7 +12,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from fuseline.compiler.cpu.cache import cached
+from fuseline.cache import remembered
 from fuseline.compiler.cpu.generate import generate
 from fuseline.compiler.cpu.helpers import assemble, map_with_helpers
 from fuseline.compiler.cpu.jit import Executable, compile_object, host, start
@@ -24,7 +24,6 @@ from fuseline.ir.kernels import Kernel
 from fuseline.ir.program import Launch, Run
 from fuseline.perf.machine import Machine, Target
 from fuseline.settings import Debug, read_settings
-from fuseline.version import VERSION
 
 LIBRARY_NAMES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 
@@ -121,14 +120,17 @@ def _empty(value: Value) -> torch.Tensor:
 class CompiledKernel:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         cpu = host()
-        source = generate(kernel, target, cpu.architecture)
-        settings = read_settings()
-        if settings.debug >= Debug.CODE:
-            print(f"# code of a {type(kernel).__name__}\n{source.text}", file=sys.stderr)
-        directory = settings.cache_directory / "kernels"
-        code = cached(directory, f"{VERSION}\n{cpu}\n{source.text}", lambda: assemble(source.text, cpu))
+
+        def build() -> tuple[bytes, int]:
+            source = generate(kernel, target, cpu.architecture)
+            return assemble(source.text, cpu), source.scratch_floats
+
+        if read_settings().debug >= Debug.CODE:
+            text = generate(kernel, target, cpu.architecture).text
+            print(f"# code of a {type(kernel).__name__}\n{text}", file=sys.stderr)
+        code, self.scratch_floats = remembered((kernel, target, cpu), build)
         self._executable = Executable(code)
-        self.address, self.scratch_floats = self._executable.address, source.scratch_floats
+        self.address = self._executable.address
 
 
 @lru_cache(maxsize=2048)

@@ -11,9 +11,10 @@ from unittest import mock
 
 import pytest
 
-from fuseline.compiler.cpu import cache, launch
-from fuseline.compiler.cpu.cache import cached
-from fuseline.ir.graph import Statistic
+from fuseline import cache
+from fuseline.cache import cached
+from fuseline.compiler.cpu import launch
+from fuseline.ir.graph import AxisMap, Constant, Statistic
 from fuseline.ir.kernels import Merge
 from fuseline.perf.machine import TARGETS
 
@@ -139,17 +140,26 @@ def test_many_processes_write_read_and_evict_at_once(tmp_path, monkeypatch):
     assert sum(path.stat().st_size for path in directory.iterdir()) <= 100_000 * (1 + 6 * cache.ROOM)
 
 
-@pytest.mark.parametrize("changed", ["features", "llvm_version", "VERSION"])
-def test_code_is_not_shared_with_other_cpu_features_or_versions(tmp_path, monkeypatch, changed):
+@pytest.mark.parametrize("changed", ["features", "llvm_version", "VERSION", "_SOURCES"])
+def test_code_is_not_shared_with_other_cpu_features_versions_or_sources(tmp_path, monkeypatch, changed):
     monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
     kernel, cpu = (
         Merge(Statistic.MOMENTS, 1, 8, 1, 1, result_strides=((0, 1),) * Statistic.MOMENTS.results),
         launch.host(),
     )
     launch.CompiledKernel(kernel, TARGETS["avx2"])
-    if changed == "VERSION":
-        monkeypatch.setattr(launch, "VERSION", "0")
+    if changed.isupper():
+        monkeypatch.setattr(cache, changed, "0")
     else:
         monkeypatch.setattr(launch, "host", lambda: replace(cpu, **{changed: getattr(cpu, changed) * 0}))
     launch.CompiledKernel(kernel, TARGETS["avx2"])
     assert len(list(tmp_path.rglob("*.kernel"))) == 2
+
+
+def test_a_key_counts_whole_even_what_it_does_not_print(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
+    first, second = (AxisMap(2, (0, 1), (source,), (1.0,)) for source in range(2))
+    keys = [first, second, Constant(0.0), Constant(-0.0), (first, first)]
+    assert repr(first) == repr(second)
+    assert [cache.remembered(key, lambda n=number: n) for number, key in enumerate(keys)] == [0, 1, 2, 3, 4]
+    assert cache.remembered((first, replace(first)), lambda: None) == 4

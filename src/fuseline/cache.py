@@ -1,7 +1,9 @@
-"""Object code on disk. The cache only saves time: whatever goes wrong with it, the kernel is compiled anew."""
+"""Kernels' schedules and code on disk. The cache only saves time: whatever goes wrong with it, they are made anew."""
 
 import hashlib
+import io
 import os
+import pickle
 import stat
 import time
 import warnings
@@ -9,8 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from fuseline.files import PARTIAL, write_atomically
+from fuseline.settings import read_settings
+from fuseline.version import VERSION
+
+Result = TypeVar("Result")
 
 MOST_BYTES = 256 << 20
 # Listing the folder is too slow for every write. A process does so before its first, and again whenever it has
@@ -22,6 +29,27 @@ ABANDONED_SECONDS = 3600
 _SUFFIX = ".kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _room_left: dict[Path, int] = {}
+
+
+def _digest_of_sources() -> bytes:
+    """Installs from a repository share a version, though their generators differ."""
+    folders = (Path(__file__).parent / folder for folder in ("ir", "perf", "compiler/cpu"))
+    return hashlib.sha256(b"".join(file.read_bytes() for f in folders for file in sorted(f.glob("*.py")))).digest()
+
+
+# Taken on import, as the files may be replaced while this process runs.
+_SOURCES = _digest_of_sources()
+
+
+def remembered(key: object, build: Callable[[], Result]) -> Result:
+    """For a result of our planning or code generation, which `key` settles. Both must be plain data."""
+    pickler = pickle.Pickler(description := io.BytesIO())
+    # Without its memo, equal keys give equal bytes, whichever of their parts are one object.
+    pickler.fast = True
+    pickler.dump((VERSION, _SOURCES, key))
+    directory, name = read_settings().cache_directory / "kernels", hashlib.sha256(description.getvalue()).hexdigest()
+    result: Result = pickle.loads(cached(directory, name, lambda: pickle.dumps(build())))
+    return result
 
 
 def cached(directory: Path, key: str, build: Callable[[], bytes]) -> bytes:
