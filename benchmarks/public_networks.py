@@ -11,9 +11,10 @@ from monai.networks import nets
 
 import fuseline
 from fuseline.tools.bench import Heat, bench
+from fuseline.tools.contenders import PEERS
 from fuseline.tools.subjects import Subject
 
-PEERS, ROUNDS = ("eager", "channels-last", "inductor"), 5
+ROUNDS = 5
 MODES = {"training": True, "inference": False}
 
 
@@ -78,12 +79,12 @@ def accuracy(networks, modes):
             )
 
 
-def speed(networks, modes):
+def speed(networks, modes, peers):
     for mode in modes:
         speedups = {}
         for build in networks:
             subject = Subject(f"{__file__}:{build.__name__}", INPUTS[build][0])
-            outcome = bench(Heat(subject, MODES[mode], torch.get_num_threads()), PEERS, ROUNDS, footprints=False)
+            outcome = bench(Heat(subject, MODES[mode], torch.get_num_threads()), peers, ROUNDS, footprints=False)
             speedups[build] = outcome.speedup
             times = ", ".join(f"{name} {seconds * 1e3:.0f} ms" for name, seconds in outcome.seconds.items())
             print(
@@ -96,13 +97,18 @@ def speed(networks, modes):
 
 
 def main():
-    parts, named = {part.__name__: part for part in (accuracy, speed)}, {build.__name__: build for build in INPUTS}
+    named = {build.__name__: build for build in INPUTS}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", choices=("accuracy", "speed"))
     parser.add_argument("--networks", nargs="+", choices=named, default=list(named))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options = parser.parse_args()
-    parts[options.part]([named[name] for name in options.networks], options.modes)
+    networks = [named[name] for name in options.networks]
+    if options.part == "speed":
+        speed(networks, options.modes, options.peers)
+    else:
+        accuracy(networks, options.modes)
 
 
 if __name__ == "__main__":

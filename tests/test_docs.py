@@ -1,6 +1,7 @@
 """Runs the Python examples in the manual. The examples of one page build on each other."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -27,3 +28,12 @@ def test_the_examples_run_and_those_that_compile_run_our_kernels(page, tmp_path,
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("package", ["", ".nn", ".perf", ".record", ".record.burn", ".concepts", ".distributed"])
+def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(package):
+    module, manual = import_module("fuseline" + package), "".join(page.read_text("utf-8") for page in PAGES)
+    assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+    # A dataclass without a docstring is given its signature as one.
+    texts = {name: getattr(module, name).__doc__ or "" for name in module.__all__}
+    assert [name for name, text in texts.items() if not text or text.startswith(f"{name}(")] == []

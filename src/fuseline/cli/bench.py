@@ -84,6 +84,8 @@ def _show(outcome: racing.Outcome) -> None:
     output.print(table)
     if outcome.speedup:
         output.print(f"Fuseline runs at {outcome.speedup:.2f}× the speed of the fastest peer, {outcome.fastest_peer}.")
+    if outcome.warm_first_step_seconds:
+        output.print(f"With its kernels in the cache, its first step takes {outcome.warm_first_step_seconds:.1f} s.")
     for name, reason in outcome.absent.items():
         output.print(f"Not timed: {name}, because {reason}")
     if outcome.fallbacks:

@@ -60,6 +60,8 @@ class Outcome:
     share_outside: float | None
     """Of our forward and backward pass, the share of the time that is not spent in our kernels."""
     footprints: dict[str, Footprint]
+    warm_first_step_seconds: float | None = None
+    """Ours, in a new process that finds its kernels in the cache."""
 
     @property
     def fastest_peer(self) -> str | None:
@@ -75,7 +77,9 @@ def bench(heat: Heat, peers: Sequence[str], rounds: int, footprints: bool) -> Ou
     outcome = _in_own_process(_race, heat, peers, rounds)
     if not footprints or OURS not in outcome.seconds:
         return outcome
-    return replace(outcome, footprints={name: _in_own_process(_footprint, heat, name) for name in (OURS, EAGER)})
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm, eager = (_in_own_process(_footprint, heat, name, cache) for name in (OURS, OURS, EAGER))
+    return replace(outcome, footprints={OURS: cold, EAGER: eager}, warm_first_step_seconds=warm.first_step_seconds)
 
 
 def _in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
@@ -174,20 +178,19 @@ def _check(results: list[Tensor], expected: list[Tensor]) -> None:
             raise ValueError(f"its {name} differ from eager's by {(result - wanted).norm() / wanted.norm():.1e}")
 
 
-def _footprint(heat: Heat, name: str) -> Footprint:
-    """Under the default allocator and with an empty code cache, as a new user would meet it."""
+def _footprint(heat: Heat, name: str, cache: str) -> Footprint:
+    """Under the default allocator and without a calibrated profile, as a new user would meet it."""
     torch.set_num_threads(heat.threads)
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["FUSELINE_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
-        instance = heat.subject.build()
-        entry = _Entry(INFERENCE[name], instance.model, instance, heat.training)
-        idle = torch.cuda.memory_allocated() if instance.x.is_cuda else _resident_bytes("VmRSS")
-        start = clock()
+    os.environ["FUSELINE_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
+    instance = heat.subject.build()
+    entry = _Entry(INFERENCE[name], instance.model, instance, heat.training)
+    idle = torch.cuda.memory_allocated() if instance.x.is_cuda else _resident_bytes("VmRSS")
+    start = clock()
+    entry.step()
+    first = clock() - start
+    for _ in range(FOOTPRINT_STEPS - 1):
         entry.step()
-        first = clock() - start
-        for _ in range(FOOTPRINT_STEPS - 1):
-            entry.step()
-        peak = torch.cuda.max_memory_allocated() if instance.x.is_cuda else _resident_bytes("VmHWM")
+    peak = torch.cuda.max_memory_allocated() if instance.x.is_cuda else _resident_bytes("VmHWM")
     return Footprint(first, None if peak is None or idle is None else peak - idle)
 
 
