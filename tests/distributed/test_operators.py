@@ -38,13 +38,18 @@ LAYERS = {
     "resampling": lambda: nn.Sequential(nn.Upsample(5), nn.Upsample(6, mode="trilinear"), nn.ReflectionPad3d(1)),
     "activations": lambda: nn.Sequential(nn.PReLU(16), nn.GELU(), nn.LeakyReLU(inplace=True), nn.Softmax(1)),
     "extremes": lambda: Function(
-        lambda _, x: (x - x.max() + x.amin(0) + x.max(1, True)[0] * x.argmax(1, True)) / x.norm(math.inf) + x.argmin()
+        lambda _, x: (x - x.max() + x.amin(0) + largest(x) * x.argmax(1, True)) / x.norm(math.inf) + x.argmin()
     ),
     "attention": lambda: Function(
         lambda _, x: functional.scaled_dot_product_attention(*[x.sum(2)] * 3, is_causal=True)
     ),
     "across samples": lambda: Function(lambda _, x: x - x.mean(0) + x.var() + x.sum(()) * x.mean(())),
 }
+
+
+def largest(x):
+    # PyTorch 2.11 scatters the gradient of `max` along an axis into a local tensor, and so raises an error.
+    return x.max(1, True)[0] if torch.__version__ >= "2.12" else x.amax(1, True)
 
 
 def whole(item):
@@ -95,6 +100,37 @@ def test_on_other_placements(on_ranks, name, ranks):
 @pytest.mark.parametrize("name", ["cumulative batch norm", "extremes"])
 def test_ranks_outside_the_placement_follow(on_ranks, name):
     on_ranks(3, in_every_sbp, name, [0, 2])
+
+
+def arithmetic_on_pending_sums():
+    where, wrong = placement.all("cpu"), []
+    names = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "remainder", "floor_divide", "atan2", "xlogy")
+    formulas = {name: lambda a, b, name=name: getattr(torch, name)(a, b) for name in names} | {
+        "div_": lambda a, b: a.clone().div_(b),
+        "mul_": lambda a, b: a.clone().mul_(b),
+        "rounded": lambda a, b: a.div(b, rounding_mode="trunc"),
+        "with numbers": lambda a, b: (a + 1) * (2 - b) + 3 / a,
+        "addcmul": lambda a, b: a.addcmul(a, b),
+        "addcdiv": lambda a, b: a.addcdiv(a, b),
+        "lerp": lambda a, b: a.lerp(b, a),
+        "foreach": lambda a, b: torch._foreach_div([a], [b])[0] + torch._foreach_mul([a], [b])[0],
+    }
+    # DTensor follows the operand that has more axes.
+    shapes = [((3,), (3,)), ((), (3,)), ((3,), ())]
+    for (name, formula), sizes, *layouts in itertools.product(formulas.items(), shapes, KINDS[:2], KINDS[:2]):
+        operands = [2 + 3 * torch.rand(size, dtype=torch.float64) for size in sizes]
+        try:
+            result = formula(*(spread(x, where, (layout,)) for x, layout in zip(operands, layouts, strict=True)))
+        except RuntimeError:
+            assert name.endswith("_"), "only a result in place may be refused"
+            continue
+        if not torch.allclose(whole(result), formula(*operands)):
+            wrong.append((name, sizes, layouts))
+    assert wrong == [], wrong
+
+
+def test_arithmetic_on_pending_sums_is_that_of_their_values(on_ranks):
+    on_ranks(2, arithmetic_on_pending_sums)
 
 
 def compiled_without_samples():
@@ -244,7 +280,7 @@ def test_operands_must_be_global_and_in_one_place(on_ranks):
 
 def foreign_mesh():
     mesh, x = DeviceMesh("cpu", [0, 1]), torch.randn(4, 2, 6)
-    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2))
+    model = Function(lambda self, x: self.layer(x).amax(1).sum(1), layer=nn.Conv1d(2, 2, 1))
     expected = model(x)
     result = distribute_module(model, mesh)(distribute_tensor(x, mesh))
     torch.testing.assert_close(result.full_tensor(), expected)

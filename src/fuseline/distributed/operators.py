@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from fuseline import torch_internals
 from fuseline.distributed import batch_norm, lists, losses, randomness, reductions, samplewise
-from fuseline.distributed.pieces import piece_as
+from fuseline.distributed.pieces import piece_as, without_terms, wrap
 from fuseline.distributed.placements import is_member, is_ours, placement
 from fuseline.distributed.sbp import broadcast, partial_sum
 
@@ -34,6 +34,8 @@ def install() -> None:
     for name in torch_internals.operator_names():
         if name.startswith(lists.PREFIXES):
             take_over(name, _on_lists)
+    if str(torch.__version__).startswith(("2.11.", "2.12.")):
+        take_over("aten.div.Tensor", _divide)
 
 
 def _on_our_meshes(ours: Any, usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -47,6 +49,14 @@ def _on_lists(usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: d
     if name.startswith("_fused") and name.endswith("_"):
         return lists.by_placement(partial(lists.on_own_pieces, operator), *arguments, **keywords)
     return lists.by_placement(lambda *own, **named: usual(operator, own, named), *arguments, **keywords)
+
+
+def _divide(usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """PyTorch 2.11 divides by each term of a pending sum, if that has more axes than the dividend. 2.13 does not."""
+    dividend, divisor = arguments
+    if isinstance(divisor, DTensor) and (sbp := without_terms(divisor.placements)) != divisor.placements:
+        divisor = wrap(piece_as(divisor, sbp), divisor.shape, divisor.device_mesh, sbp)
+    return usual(operator, (dividend, divisor), keywords)
 
 
 def _by_rule(rule: Any, usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

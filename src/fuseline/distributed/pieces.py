@@ -52,8 +52,8 @@ def piece_as(tensor: DTensor, sbp: Sbp) -> Tensor:
     if not is_member(tensor.device_mesh):
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     if tensor.placements != sbp:
-        with torch.no_grad():
-            tensor = tensor.redistribute(tensor.device_mesh, sbp)
+        # `no_grad` alone would have autograd detach the result in place, which PyTorch 2.11 cannot do to a DTensor.
+        tensor = tensor.detach().redistribute(tensor.device_mesh, sbp)
     return torch_internals.piece_of(tensor)
 
 
