@@ -143,6 +143,16 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return call
 
 
+def without_function_modes(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """The modes had their say while the graph was traced, and must not be applied to its operators a second time."""
+
+    def call(arguments: list[Any]) -> Any:
+        with torch._C.DisableTorchFunction():
+            return function(arguments)
+
+    return call
+
+
 @cache
 def load_tracer() -> None:
     """Takes the import out of the first step."""
@@ -301,7 +311,7 @@ def memory_identity(tensor: torch.Tensor) -> int:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Counts changes in place, but for those through `.data` and by fused optimizers."""
+    """Counts changes in place, but not those through `.data`, or by collectives and fused optimizers."""
     return tensor._version
 
 

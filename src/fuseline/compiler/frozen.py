@@ -1,5 +1,6 @@
 """Runs inference with all that follows from the weights alone, above all their packing, done once."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,12 @@ from torch import Tensor, nn
 from fuseline import torch_internals
 from fuseline.compiler.plan.constants import split_off_constants
 from fuseline.compiler.runner import Runner
+from fuseline.ir.layout import reach
+
+# Writes that leave no trace in a version mostly change a whole weight, so its first numbers give them away.
+SAMPLE_BYTES = 256
+
+Stamp = tuple[int, int, bytes]
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class _Prepared:
 
     weights: dict[int, Tensor]
     """By their position among the arguments."""
-    stamps: list[tuple[int, int]]
+    stamps: list[Stamp] | None
     memory: list[torch.UntypedStorage]
     """Held so that no other weight can come to have the same address."""
     constants: list[Any]
@@ -59,15 +66,15 @@ class Freezer:
         return prepared.rest(arguments)
 
     def _prepare(self, runner: Runner, model: nn.Module, arguments: list[Any]) -> _Prepared:
-        # A tensor that was made under `inference_mode` has no version, so nothing would tell of a change.
-        own = {id(tensor) for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_inference()}
+        own = {id(tensor) for tensor in (*model.parameters(), *model.buffers()) if _can_be_stamped(tensor)}
         self._prepared = {
             other: [each for each in known if own.issuperset(map(id, each.weights.values())) and each.is_current()]
             for other, known in list(self._prepared.items())
         }
-        weights = {position: tensor for position, tensor in enumerate(arguments) if id(tensor) in own}
+        positions = {value: position for position, value in enumerate(runner.program.inputs)}
+        once, rest = split_off_constants(runner.program, (v for v, at in positions.items() if id(arguments[at]) in own))
+        weights = {positions[value]: arguments[positions[value]] for value in once.inputs}
         stamps, memory = _stamps(weights), [weight.untyped_storage() for weight in weights.values()]
-        once, rest = split_off_constants(runner.program, (runner.program.inputs[position] for position in weights))
         constants = Runner(once, runner.kernels)(list(weights.values()))
         prepared = _Prepared(weights, stamps, memory, constants, Runner(rest, runner.kernels))
         self._prepared.setdefault(runner, []).append(prepared)
@@ -83,5 +90,18 @@ def run_frozen(runner: Runner, arguments: list[Any]) -> list[Any]:
     return freezer.run(runner, model, arguments)
 
 
-def _stamps(weights: dict[int, Tensor]) -> list[tuple[int, int]]:
-    return [(torch_internals.version_of(weight), weight.data_ptr()) for weight in weights.values()]
+def _can_be_stamped(tensor: Tensor) -> bool:
+    """One that was made under `inference_mode` has no version."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and not tensor.is_inference() and tensor.data_ptr() != 0
+
+
+def _stamps(weights: dict[int, Tensor]) -> list[Stamp] | None:
+    if not all(map(_can_be_stamped, weights.values())):
+        return None
+    return [(torch_internals.version_of(weight), weight.data_ptr(), _sample(weight)) for weight in weights.values()]
+
+
+def _sample(weight: Tensor) -> bytes:
+    size = reach(weight.shape, weight.stride()) * weight.itemsize if weight.numel() else 0
+    return ctypes.string_at(weight.data_ptr(), min(size, SAMPLE_BYTES))

@@ -33,8 +33,13 @@ def test_weights_are_packed_once_and_again_after_each_kind_of_change(tmp_path):
         with torch.inference_mode():
             model.load_state_dict(state)
 
-    def through_data():
-        model[0].weight.data.mul_(2)
+    def fused_step():
+        weight = model[3].weight
+        weight.grad = torch.ones_like(weight)
+        torch.optim.Adam([weight], fused=True).step()
+
+    def in_part_through_data():
+        model[0].weight.data[-1] = 0
         fuseline.compile(model, freeze=True)
 
     model = fuseline.compile(network(), freeze=True)
@@ -48,7 +53,9 @@ def test_weights_are_packed_once_and_again_after_each_kind_of_change(tmp_path):
         lambda: nn.init.normal_(model[0].weight),
         lambda: model.half().float(),
         load_in_inference_mode,
-        through_data,
+        lambda: model[0].weight.data.mul_(2),
+        fused_step,
+        in_part_through_data,
     ):
         change()
         assert (packs(model), packs(model)) == (2, 0)
@@ -115,6 +122,23 @@ def test_training_is_refused_until_it_is_compiled_without_freeze():
         fuseline.compile(model, freeze="yes")
     fuseline.compile(model)(x).sum().backward()
     assert model[0].weight.grad.any()
+
+
+def test_a_counter_in_forward_does_not_make_weights_be_packed_again():
+    model = Function(lambda self, x: self.layers(x) + 0 * self.calls.add_(1), layers=network()).eval()
+    model.register_buffer("calls", torch.zeros(1))
+    fuseline.compile(model, freeze=True)
+    assert (packs(model), packs(model), model.calls) == (2, 0, 2)
+
+
+@pytest.mark.parametrize("off", ["0", "1"])
+def test_a_frozen_part_learns_nothing_in_a_compiled_parent_or_with_fuseline_off(off, monkeypatch):
+    monkeypatch.setenv("FUSELINE_OFF", off)
+    parent = fuseline.compile(nn.Sequential(fuseline.compile(network(), freeze=True), nn.Conv2d(5, 2, 1)))
+    parent(x := torch.randn(2, 3, 9, 11)).sum().backward()
+    assert parent[1].weight.grad.any() and all(weight.grad is None for weight in parent[0].parameters())
+    with pytest.raises(RuntimeError, match="is in training mode"):
+        parent.train()(x)
 
 
 def test_explain_and_verify_look_at_the_frozen_model():

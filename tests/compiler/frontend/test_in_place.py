@@ -161,3 +161,19 @@ def test_torchscripts_isinstance_breaks_no_graph():
     with recording() as events:
         assert fuseline.compile(Function(forward))(torch.ones(2, 3)).unique().tolist() == [4]
     assert len(Ran(events).kernels()) == 1
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        return 2 * result if function in (torch.cumsum, torch.ops.aten.cumsum.default) else result
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_function_mode_applies_once_to_what_falls_back(freeze):
+    model = Function(lambda self, x: torch.cumsum(self.layer(x), 2), layer=nn.Conv1d(3, 4, 3)).eval()
+    x = torch.randn(2, 3, 9)
+    expected = 2 * model(x).double()
+    with Doubling(), recording() as events:
+        assert_close(fuseline.compile(model, freeze=freeze)(x), expected)
+    assert "aten.cumsum" in Ran(events).fallbacks

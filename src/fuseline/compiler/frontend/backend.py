@@ -82,11 +82,15 @@ def _compile_inference(module: fx.GraphModule, inputs: Sequence[Any], frozen: bo
         _, compiled = _compile(module, None, frozen)
     except DeclinedError as declined:
         return _left_to_pytorch(module, str(declined))
-    return torch_internals.boxed(partial(run_frozen, compiled.forward) if frozen else compiled.forward)
+    return _for_aot_autograd(partial(run_frozen, compiled.forward) if frozen else compiled.forward)
 
 
 def _compile_frozen(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     return _compile_inference(module, inputs, frozen=True)
+
+
+def _for_aot_autograd(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    return torch_internals.boxed(torch_internals.without_function_modes(run))
 
 
 def _compile_half(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -154,7 +158,7 @@ def _as_module(runner: Runner, examples: dict[Value, torch.Tensor]) -> fx.GraphM
     )
     module = fx.GraphModule(torch.nn.Module(), graph)
     # As a function, which survives the deep copy that AOTAutograd makes of the module.
-    module.meta[_RUNNER] = torch_internals.boxed(runner)
+    module.meta[_RUNNER] = _for_aot_autograd(runner)
     return module
 
 

@@ -48,8 +48,8 @@ def compile(model: Model, *, freeze: bool = False) -> Model:
     generated on the first call with each input shape, and operators that have none run in PyTorch.
 
     `freeze` is for inference only: weights are packed once and not on every call, and results have no gradient.
-    They are packed again after `load_state_dict` or any other change in place, except one through `.data` or by a
-    fused optimizer. After those, call `compile` again.
+    They are packed again when they change. Only a write to a part of a weight through `.data` or NumPy can go
+    unseen; call `compile` again after that.
 
     A deep copy is compiled too, and uses its own weights. An unpickled model comes back uncompiled.
     """
@@ -66,7 +66,7 @@ def compile(model: Model, *, freeze: bool = False) -> Model:
             f"compile: this {type(model).__name__} has had its forward replaced by {own!r}, which would be lost; "
             'use torch.compile(model, backend="fuseline") instead'
         )
-    if read_settings().off:
+    if read_settings().off and not freeze and not _is_compiled(model):
         return model
     if is_frozen(model) != freeze:
         _compiled.pop(model, None)
@@ -76,12 +76,12 @@ def compile(model: Model, *, freeze: bool = False) -> Model:
     # A bound method is what `deepcopy` binds anew to the copy, and what `pickle` stores by name alone.
     @functools.wraps(type(model).forward, assigned=("__doc__",), updated=())
     def forward(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch_internals.needs_plain_operators() or has_no_kernels_at_all():
-            return type(self).forward(self, *arguments, **keywords)
-        if not freeze:
-            return _call(self, arguments, keywords)
-        _require_inference(self, (arguments, keywords))
-        with torch.no_grad():
+        # Whether a frozen model learns must not hang on whether our kernels run it.
+        if freeze:
+            _require_inference(self, (arguments, keywords))
+        with torch.no_grad() if freeze else nullcontext():
+            if torch_internals.needs_plain_operators() or has_no_kernels_at_all():
+                return type(self).forward(self, *arguments, **keywords)
             return _call(self, arguments, keywords)
 
     forward.fuseline_freezes = freeze  # type: ignore[attr-defined]

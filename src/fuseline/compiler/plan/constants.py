@@ -7,13 +7,12 @@ from fuseline.ir.program import Fallback, Instruction, Program
 
 
 def split_off_constants(program: Program, fixed: Iterable[Value]) -> tuple[Program, Program]:
-    """The first program takes the fixed inputs. The second takes all inputs, and then the first one's results."""
+    """The first program takes fixed inputs. The second takes all inputs, and then the first one's results."""
     # Each call owns its results, and any of PyTorch's operators may return its operand's memory.
     exposed = set(program.outputs)
     for instruction in reversed(program.instructions):
         if isinstance(instruction, Fallback) and not exposed.isdisjoint(instruction.outputs):
             exposed.update(instruction.inputs)
-    fixed = tuple(fixed)
     constant = set(fixed)
     once: list[Instruction] = []
     always: list[Instruction] = []
@@ -26,4 +25,6 @@ def split_off_constants(program: Program, fixed: Iterable[Value]) -> tuple[Progr
             always.append(instruction)
     read = {value for instruction in always for value in instruction.inputs}
     kept = tuple(value for instruction in once for value in instruction.outputs if value in read)
-    return Program(fixed, tuple(once), kept), Program((*program.inputs, *kept), tuple(always), program.outputs)
+    needed = {value for instruction in once for value in instruction.inputs}
+    sources = tuple(value for value in program.inputs if value in needed)
+    return Program(sources, tuple(once), kept), Program((*program.inputs, *kept), tuple(always), program.outputs)
