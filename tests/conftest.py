@@ -42,7 +42,11 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("FUSELINE_")]:
             patch.delenv(name)
-        patch.setenv("FUSELINE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Parallel workers have their folders within one that belongs to this run, and share the kernels there.
+        folder = tmp_path_factory.getbasetemp()
+        patch.setenv(
+            "FUSELINE_CACHE", str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache")
+        )
         # Tests are of our kernels, also on shapes where PyTorch's would be chosen.
         patch.setenv("FUSELINE_FORCE", "1")
         # Other tests keep the other cores busy, so helper processes would only add their start.

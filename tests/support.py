@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from hypothesis import strategies
+from hypothesis import settings, strategies
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -26,6 +26,8 @@ BOOKKEEPING = ("a view", "torch.int64")
 ACTIVATIONS = (torch.relu, torch.relu_, functional.relu, functional.leaky_relu)
 
 channel_counts = strategies.sampled_from([1, 3, 7, 17, 16, 24, 32, 40])
+fewer_examples = settings(max_examples=settings().max_examples // 2)
+"""For tests whose examples take seconds each."""
 targets = strategies.sampled_from(["avx512", "avx2", "neon"])
 
 

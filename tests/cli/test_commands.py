@@ -52,7 +52,7 @@ def test_bench_races_a_users_model_and_prints_json():
     assert outcome["speedup"] == outcome["seconds"]["eager"] / outcome["seconds"]["fuseline"]
     assert outcome["absent"] == {"channels-last": "there is no such format for 3 axes"}
     assert outcome["fallbacks"]["aten.softplus"] == 1
-    assert list(outcome["footprints"]) == ["fuseline", "eager"]
+    assert list(outcome["footprints"]) == ["fuseline", "eager"] and outcome["warm_first_step_seconds"] > 0
 
 
 def test_bench_does_not_time_a_wrong_result():

@@ -8,6 +8,7 @@ from support import (
     assert_matches_float64,
     channel_counts,
     channels_last,
+    fewer_examples,
     on_target,
     randomized,
     targets,
@@ -47,6 +48,7 @@ def test_any_norm(case, target):
         assert_matches_float64(*case)
 
 
+@fewer_examples
 @given(norms(), targets, strategies.sampled_from([torch.relu, nn.LeakyReLU(0.1), nn.LeakyReLU(inplace=True)]))
 def test_any_norm_with_an_addend_and_an_activation(case, target, activation):
     layer, x = case

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from hypothesis import given, strategies
-from support import Function, assert_matches_float64, channel_counts, channels_last, on_target, targets
+from support import Function, assert_matches_float64, channel_counts, channels_last, fewer_examples, on_target, targets
 from torch import nn
 
 import fuseline
@@ -35,6 +35,7 @@ def test_arithmetic_on_any_strides_with_broadcasting(channels, extent, first, se
         assert_matches_float64(model, first(x), second(y))
 
 
+@fewer_examples
 @given(strategies.lists(channel_counts, min_size=2, max_size=3), extents, layouts, strategies.integers(0, 2), targets)
 def test_concatenated_pieces_through_a_norm(pieces, extent, layout, mean_axes, target):
     def forward(self, *xs):

@@ -11,6 +11,7 @@ from support import (
     assert_matches_float64,
     channel_counts,
     channels_last,
+    fewer_examples,
     on_target,
     randomized,
     same_layout,
@@ -59,6 +60,7 @@ def check(layer, x, addend=None):
     return result, events
 
 
+@fewer_examples
 @given(
     channel_counts,
     strategies.lists(strategies.integers(1, 19), max_size=3),

@@ -10,6 +10,7 @@ from support import (
     assert_matches_float64,
     channel_counts,
     channels_last,
+    fewer_examples,
     on_target,
     randomized,
     targets,
@@ -80,7 +81,7 @@ def test_transposed(case, random, target):
 
 @pytest.mark.parametrize("layers", [LAYERS, TRANSPOSED], ids=["ordinary", "transposed"])
 @pytest.mark.parametrize("grouping", ["none", "some", "depthwise"])
-@settings(max_examples=settings().max_examples // 2)
+@fewer_examples
 @given(data=strategies.data(), random=strategies.randoms(), target=targets)
 def test_groups_dilation_and_long_kernels(layers, grouping, data, random, target):
     check(data.draw(cases(layers, [3, 5, 1, 7, 2], [1, 2, 3], [1, 1, 2, 3], grouping)), random, target)
