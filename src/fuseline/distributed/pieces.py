@@ -1,6 +1,7 @@
 """Between a global tensor and this rank's piece of it, with no regard for gradients."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy
 import torch
@@ -53,7 +54,7 @@ def piece_as(tensor: DTensor, sbp: Sbp) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     if tensor.placements != sbp:
         # `no_grad` alone would have autograd detach the result in place, which PyTorch 2.11 cannot do to a DTensor.
-        tensor = tensor.detach().redistribute(tensor.device_mesh, sbp)
+        tensor = cast(DTensor, tensor.detach()).redistribute(tensor.device_mesh, sbp)
     return torch_internals.piece_of(tensor)
 
 
