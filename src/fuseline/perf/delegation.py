@@ -12,12 +12,14 @@ from fuseline.perf.work import FLOAT_BYTES
 
 # With fewer channels than lanes, PyTorch's kernels run at about half their rate, as measured on a Zen 3.
 THIN_PENALTY = 2
+# A smaller predicted gain is within the model's error. On a Zen 3, PyTorch lost on wide layers that were so close.
+MARGIN = 0.25
 
 
 def delegation_saves(
     source: Shape, result: Shape, window: Window, transposed: bool, gradient: bool, machine: Machine, winograd: bool
 ) -> float:
-    """Seconds saved by leaving one convolution, or its weight gradient, to PyTorch. Mostly it is negative.
+    """Seconds surely saved by leaving one convolution, or its weight gradient, to PyTorch. Mostly it is negative.
 
     Both fields then have to be written out and converted, which ours would have had fused in.
     """
@@ -33,4 +35,4 @@ def delegation_saves(
     demands = [library_demand(flops, FLOAT_BYTES * read, FLOAT_BYTES * written, is_convolution=True)]
     for numbers in (prod(source), prod(result)):
         demands.append(sweep_demand(2 * numbers / machine.target.lanes, 2 * FLOAT_BYTES * numbers, machine, numbers))
-    return ours - sum(seconds(demand.work, machine) for demand in demands)
+    return (1 - MARGIN) * ours - sum(seconds(demand.work, machine) for demand in demands)

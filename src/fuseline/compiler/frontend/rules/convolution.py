@@ -81,4 +81,4 @@ def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, S
         for a, b, t, g in parts
     )
     if saved > 0:
-        raise DeclinedError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster on this shape")
+        raise DeclinedError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")
