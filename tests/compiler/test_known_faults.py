@@ -1,6 +1,7 @@
 """Faults that have been reported against other compilers and frameworks, each reduced to a small case."""
 
 import copy
+import ctypes
 import mmap
 import sys
 
@@ -104,22 +105,25 @@ def test_changes_that_no_version_counter_sees_reach_the_next_call():
 
 def test_every_task_runs_when_fewer_threads_are_granted_than_asked_for(guarded_buffers, monkeypatch):
     model = fuseline.compile(nn.Sequential(nn.Conv3d(4, 16, 3), nn.BatchNorm3d(16), nn.Conv3d(16, 4, 1)))
-    x, parallel_for, asked = torch.randn(2, 4, 20, 20, 20), launch._parallel_for(), set()
+    x, parallel_for, asked = torch.randn(2, 4, 20, 20, 20), launch._dispatcher()._parallel_for, set()
 
     def step():
         result = model(x)
         return result, *torch.autograd.grad(result.square().sum(), model.parameters())
 
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)
+
+    @signature
     def on_one_thread(begin, end, *rest):
         asked.add(end)
         torch.set_num_threads(1)
-        status = parallel_for(begin, end, *rest)
+        status = ctypes.cast(parallel_for, signature)(begin, end, *rest)
         torch.set_num_threads(4)
         return status
 
     torch.set_num_threads(4)
     expected = step()
-    monkeypatch.setattr(launch, "_parallel_for", lambda: on_one_thread)
+    monkeypatch.setattr(launch._dispatcher(), "_parallel_for", on_one_thread)
     torch.testing.assert_close(step(), expected, rtol=0, atol=0)
     assert 4 in asked
 

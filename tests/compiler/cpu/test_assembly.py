@@ -37,10 +37,11 @@ def planned(layer, target):
 
 
 def product_loops(kernel, target):
-    """The innermost loops that do nothing but update a register tile."""
+    """The bodies of loops that do nothing but update a register tile."""
     cpu = HOSTS[target]
     assembly = compile_assembly(generate(kernel, TARGETS[target], cpu.architecture).text, cpu)
-    loops = [found[2] for found in re.finditer(r"(?ms)^(\.LBB\w+):((?:(?!^\.LBB).)*?\s\1$)", assembly)]
+    # By basic blocks, since a loop that also prefetches has several.
+    loops = [block for block in re.split(r"(?m)^(?:\.LBB\w+|(?:#|//) %bb\.\d+):", assembly) if "Loop" in block]
     sums = kernel.schedule.vectors * prod(kernel.schedule.rows)
     # Winograd's transforms multiply and add too, but they store their results.
     return [loop for loop in loops if len(re.findall(MULTIPLY_ADDS[target], loop)) >= sums and not stores(loop)]

@@ -124,11 +124,6 @@ def test_cross_entropy(extent, reduction):
     assert_matches_float64(Function(loss), 5 * torch.randn(9, 7, *extent))
 
 
-def test_a_label_out_of_range_raises_as_in_eager():
-    with pytest.raises(IndexError, match="Target 7 is out of bounds"):
-        run(functional.cross_entropy, torch.randn(2, 7), torch.tensor([1, 7]))
-
-
 def test_nans_infinities_and_indices_of_max_pooling_are_eagers():
     x = torch.tensor([torch.nan, -torch.inf, -torch.inf, -torch.inf, 1.0, torch.inf])[torch.randint(6, (2, 3, 5, 7, 9))]
     x[0] = -torch.inf
@@ -163,24 +158,3 @@ def test_interpolation_keeps_forward_mode_tangents():
 
     x, tangent = torch.randn(2, 1, 3, 4, 5)
     torch.testing.assert_close(torch.compile(push, backend="fuseline")(x, tangent), push(x, tangent))
-
-
-@pytest.mark.parametrize(
-    ("layer", "operator"),
-    [
-        (lambda: torch.nn.ConvTranspose1d(3, 4, 3, dilation=3, output_padding=2), "aten.convolution"),
-        (lambda: torch.nn.MaxPool2d((1, 70)), "aten.max_pool2d_with_indices"),
-        (lambda: Function(lambda _, x: x**1j), "aten.pow"),
-    ],
-    ids=["output padding", "wide window", "complex power"],
-)
-def test_rare_forms_are_left_to_pytorch(layer, operator):
-    model, x = layer(), torch.rand(2, 3, 140, requires_grad=True)
-    x = x[:, :, None] if "pool" in operator else x
-    expected = model(x)
-    with recording() as events:
-        result = fuseline.compile(model)(x)
-    assert operator in Ran(events).fallbacks
-    torch.testing.assert_close(result, expected)
-    gradient = torch.randn_like(result)
-    torch.testing.assert_close(torch.autograd.grad(result, x, gradient), torch.autograd.grad(expected, x, gradient))

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from support import (
+    Function,
+    Ran,
+)
+from torch.nn import functional
+
+import fuseline
+from fuseline.compiler.runner import recording
+
+
+def test_a_label_out_of_range_raises_as_in_eager():
+    with pytest.raises(IndexError, match="Target 7 is out of bounds"):
+        fuseline.compile(Function(lambda _, *pair: functional.cross_entropy(*pair)))(
+            torch.randn(2, 7), torch.tensor([1, 7])
+        )
+
+
+@pytest.mark.parametrize(
+    ("layer", "operator"),
+    [
+        (lambda: torch.nn.ConvTranspose1d(3, 4, 3, dilation=3, output_padding=2), "aten.convolution"),
+        (lambda: torch.nn.MaxPool2d((1, 70)), "aten.max_pool2d_with_indices"),
+        (lambda: Function(lambda _, x: x**1j), "aten.pow"),
+    ],
+    ids=["output padding", "wide window", "complex power"],
+)
+def test_rare_forms_are_left_to_pytorch(layer, operator):
+    model, x = layer(), torch.rand(2, 3, 140, requires_grad=True)
+    x = x[:, :, None] if "pool" in operator else x
+    expected = model(x)
+    with recording() as events:
+        result = fuseline.compile(model)(x)
+    assert operator in Ran(events).fallbacks
+    torch.testing.assert_close(result, expected)
+    gradient = torch.randn_like(result)
+    torch.testing.assert_close(torch.autograd.grad(result, x, gradient), torch.autograd.grad(expected, x, gradient))
