@@ -36,3 +36,7 @@ def test_rare_forms_are_left_to_pytorch(layer, operator):
     torch.testing.assert_close(result, expected)
     gradient = torch.randn_like(result)
     torch.testing.assert_close(torch.autograd.grad(result, x, gradient), torch.autograd.grad(expected, x, gradient))
+
+
+def test_repeating_channels_zero_times_gives_an_empty_tensor():
+    assert fuseline.compile(Function(lambda _, x: x.repeat(1, 0, 1)))(torch.randn(2, 3, 4)).shape == (2, 0, 4)
