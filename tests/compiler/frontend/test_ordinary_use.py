@@ -303,6 +303,8 @@ def test_beyond_the_limit_on_sizes_known_ones_stay_fast_and_there_is_one_warning
 
 def test_empty_cache_frees_what_no_model_holds_and_nothing_else(monkeypatch):
     fuseline.empty_cache()
+    # The code that starts runs is loaded once, for good.
+    launch.start_back_end()
     loaded = weakref.WeakSet()
     monkeypatch.setattr(launch, "Executable", lambda code: loaded.add(made := jit.Executable(code)) or made)
     model, x = fuseline.compile(smooth()), torch.randn(4, 3, 64, 64)
