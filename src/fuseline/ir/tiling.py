@@ -108,7 +108,7 @@ class Cut:
     """How far before the input's start the first cell begins."""
     cells: int
     pieces: tuple[Piece, ...] = ()
-    """None for a direct axis."""
+    """Empty for a direct axis."""
 
     @property
     def phases(self) -> int:

@@ -55,6 +55,7 @@ class _Launcher:
     """A run as a table of `Context` entries. All but their addresses are filled in once."""
 
     def __init__(self, run: Run, kernels: list["CompiledKernel"]) -> None:
+        # The table has only the kernels' addresses, so this is what keeps their code loaded.
         self._kernels, self._inputs, self._outputs = kernels, run.inputs, run.outputs
         self._slots = assign_slots(run)
         self._scratch_floats = max(kernel.scratch_floats for kernel in kernels)
