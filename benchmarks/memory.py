@@ -1,9 +1,10 @@
 """Resident memory over many steps and over many input sizes, and the cost of a voxel as the volume grows.
 
-Each measurement has a process of its own, under the default allocator. It needs Linux, for /proc.
+Each measurement has a process of its own, under the default allocator. It needs Linux and glibc.
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import re
 import statistics
@@ -47,6 +48,9 @@ def follow(what, extents):
         step(extent)
         if count == 1 or count % every == 0:
             print(f"{what} {count}: {resident_megabytes():.1f} MB, pool {pool.held_bytes / 2**20:.1f} MB", flush=True)
+    # The C library keeps much of what PyTorch's own operators have freed.
+    ctypes.CDLL(None).malloc_trim(0)
+    print(f"less the allocator's free memory: {resident_megabytes():.1f} MB", flush=True)
     del step
     fuseline.empty_cache()
     print(f"without the model, after empty_cache: {resident_megabytes():.1f} MB", flush=True)
