@@ -165,6 +165,8 @@ class Lowering:
     def _apply_rule(self, node: fx.Node) -> Fields:
         if node.target not in self.rules:
             raise DeclinedError("there is no kernel for this operator")
+        if isinstance(result := node.meta.get("val"), torch.Tensor) and result.numel() == 0:
+            raise DeclinedError(f"its result, of shape {tuple(result.shape)}, is empty")
         fields = self.rules[node.target](self, *node.args, **node.kwargs)
         if isinstance(fields, Value):
             return self._as_result(fields, example_of(node))

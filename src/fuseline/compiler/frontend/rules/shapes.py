@@ -34,7 +34,6 @@ def concatenate(lowering: Lowering, pieces: list[Node], axis: int = 0) -> Fields
 
 @lowers(aten.repeat.default)
 def repeat(lowering: Lowering, x: Node, repeats: list[int]) -> Fields:
-    lowering.require_field(example_of(lowering.node))
     builder, field, shape = lowering.builder, lowering.field(x, len(repeats)), as_field(lowering.result_shape)
     if any(
         size not in (1, whole)
