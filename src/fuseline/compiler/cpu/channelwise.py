@@ -23,6 +23,7 @@ from fuseline.compiler.cpu.staging import (
     each_tap,
     locate_box,
     make_sides,
+    next_box_of_share,
 )
 from fuseline.compiler.cpu.statistics import Parts
 from fuseline.compiler.cpu.task import Task
@@ -143,11 +144,7 @@ def generate_depthwise_gradient(task: Task, kernel: CorrelateGradient) -> None:
         place = locate_box(task, kernel, number)
         inputs.load(kernel.prologue, place, channels)
         outputs.load(kernel.gradient_prologue, place, channels)
-        following = locate_box(task, kernel, number + 1)
-        upcoming = [
-            inputs.upcoming(kernel.prologue, following, channels),
-            outputs.upcoming(kernel.gradient_prologue, following, channels),
-        ]
+        upcoming = next_box_of_share(task, kernel, number, (inputs, channels), (outputs, channels))
         passes = ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(taps) // math.prod(together)
         lookahead = Lookahead(task, kernel, upcoming, passes * turns_in(kernel.schedule.box))
         with task.loop(0, channels.count, task.lanes) as channel, task.loops(taps, together) as first:

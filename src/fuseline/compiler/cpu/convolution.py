@@ -21,6 +21,7 @@ from fuseline.compiler.cpu.staging import (
     each_tap,
     locate_box,
     make_sides,
+    next_box_of_share,
 )
 from fuseline.compiler.cpu.statistics import Parts
 from fuseline.compiler.cpu.task import Task
@@ -54,7 +55,7 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
         ),
     ]
     tiles = prod(map(ceil_divide, schedule.box, schedule.rows)) * ceil_divide(schedule.output_block, filters.columns)
-    turns = tiles * prod(filters.points) * prod(filters.direct_taps) * ceil_divide(filters.input_channels, task.lanes)
+    turns = tiles * prod(filters.direct_taps) * ceil_divide(filters.input_channels, task.lanes)
     _correlate(task, kernel, inputs, outputs, place, results, Lookahead(task, kernel, upcoming, turns))
     outputs.transform(_matrices(kernel, lambda t: t.output), place, results, to_slots=False)
     parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
@@ -138,13 +139,9 @@ def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
         inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
         outputs.load(kernel.gradient_prologue, place, results)
         outputs.transform(_matrices(kernel, lambda t: transpose(t.output)), place, results, to_slots=True)
-        following = locate_box(task, kernel, number + 1)
-        upcoming = [
-            inputs.upcoming(kernel.prologue, following, sources),
-            outputs.upcoming(kernel.gradient_prologue, following, results),
-        ]
+        upcoming = next_box_of_share(task, kernel, number, (inputs, sources), (outputs, results))
         tiles = prod(map(ceil_divide, (*filters.direct_taps, schedule.input_block), schedule.rows))
-        tiles *= prod(filters.points) * ceil_divide(schedule.output_block, filters.columns)
+        tiles *= ceil_divide(schedule.output_block, filters.columns)
         lookahead = Lookahead(task, kernel, upcoming, tiles * turns_in(schedule.box))
         _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums, lookahead)
 

@@ -34,7 +34,7 @@ class Lookahead:
     """A queue of addresses in scratch memory."""
 
     def __init__(self, task: Task, kernel: Tiled, upcoming: Sequence[Upcoming], turns: int) -> None:
-        """`turns` says how often a full box calls `take_turn`."""
+        """`turns` says how often a full box of a direct convolution calls `take_turn`."""
         self.task = task
         # Winograd's boxes fill the second-level cache as it is, and gain nothing.
         upcoming = upcoming if max(kernel.schedule.tile) == 1 else ()

@@ -13,7 +13,7 @@ from fuseline.compiler.cpu.statistics import Parts
 from fuseline.compiler.cpu.task import Task
 from fuseline.compiler.cpu.winograd import Grid, Matrix, emit_transform
 from fuseline.ir.graph import Shape
-from fuseline.ir.kernels import Body, Tiled
+from fuseline.ir.kernels import Body, CorrelateGradient, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
 from fuseline.ir.tiling import Axis, Cut, cut
 
@@ -238,6 +238,14 @@ def each_box_of_share(task: Task, kernel: Tiled, share: Index) -> Iterator[tuple
     first = boxes * share // shares
     with task.loop(first, boxes * (share + 1) // shares) as number:
         yield number, task.coerce(INDEX, number) > first
+
+
+def next_box_of_share(
+    task: Task, kernel: CorrelateGradient, number: Index, *sides: tuple[Side, Channels]
+) -> list[Upcoming]:
+    """What the two prologues, of the inputs and then of the outputs, will read after this box."""
+    place, bodies = locate_box(task, kernel, number + 1), (kernel.prologue, kernel.gradient_prologue)
+    return [side.upcoming(body, place, channels) for body, (side, channels) in zip(bodies, sides, strict=True)]
 
 
 def add_to_share(task: Task, sums: Sequence[tuple[Register, Register]], has_sums: Register) -> None:
