@@ -1,10 +1,13 @@
 """Counts the work of a convolution under a schedule, packing or unpacking its weights included."""
 
+from functools import lru_cache
+from itertools import takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
+from fuseline.ir.graph import Shape
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
-from fuseline.ir.tiling import Convolution, Schedule, cuts
+from fuseline.ir.tiling import Convolution, Cut, Schedule, cuts
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import FLOAT_BYTES, Work
 
@@ -20,6 +23,7 @@ BOXES_PER_SHARE = 128
 class _Census(NamedTuple):
     """What both convolutions count. Totals are over all boxes, halos included."""
 
+    axes: tuple[Cut, ...]
     boxes: int
     cells: int
     positions: int
@@ -39,12 +43,18 @@ class _Census(NamedTuple):
 
 
 def _census(convolution: Convolution, batch: int, schedule: Schedule) -> _Census:
-    boxes = ceil_divide(batch, schedule.box[0])
+    return _census_of_box(convolution, batch, schedule.tile, schedule.box)
+
+
+# A search tries each box with many register tiles and channel blocks.
+@lru_cache(maxsize=256)
+def _census_of_box(convolution: Convolution, batch: int, tile: Shape, box: Shape) -> _Census:
+    boxes = ceil_divide(batch, box[0])
     cells = input_voxels = input_slots = output_voxels = output_slots = batch
     positions = taps = 1
-    axes = cuts(convolution, schedule.tile)
-    full_box = min(schedule.box[0], batch)
-    for axis, size in zip(axes, schedule.box[1:], strict=True):
+    axes = cuts(convolution, tile)
+    full_box = min(box[0], batch)
+    for axis, size in zip(axes, box[1:], strict=True):
         pieces = ceil_divide(axis.cells, size)
         staged = axis.cells * axis.inputs_per_cell + pieces * (axis.span - axis.inputs_per_cell)
         rows = input_voxels * pieces
@@ -66,7 +76,7 @@ def _census(convolution: Convolution, batch: int, schedule: Schedule) -> _Census
                 size = size // axis.points * narrow
         passes.append(moved)
     totals = (boxes, cells, positions, taps, input_voxels, input_slots, output_voxels, output_slots)
-    return _Census(*totals, passes[0], passes[1], passes[2], full_box / cells, rows)
+    return _Census(axes, *totals, passes[0], passes[1], passes[2], full_box / cells, rows)
 
 
 def _issue_slots(rows: int, vectors: int, lanes: int) -> int:
@@ -78,12 +88,13 @@ def _issue_slots(rows: int, vectors: int, lanes: int) -> int:
 
 def overflow(size: float, capacity: int) -> float:
     """The part of a working set that misses. Misses begin before the cache is full, as sets fill unevenly."""
-    return min(1.0, max(0.0, size / capacity - 0.6) / 0.8)
+    part = (size / capacity - 0.6) / 0.8
+    return 0.0 if part < 0 else 1.0 if part > 1 else part
 
 
 def _spill(size: float, machine: Machine) -> float:
     """As `overflow`, but it goes on rising: what is many times too large also misses the shared cache."""
-    return sum(overflow(size, machine.level2_bytes << doublings) for doublings in range(8))
+    return sum(takewhile(bool, (overflow(size, machine.level2_bytes << doublings) for doublings in range(8))))
 
 
 def _fetched(block: int, blocks: int) -> float:
@@ -91,6 +102,7 @@ def _fetched(block: int, blocks: int) -> float:
     return 1 + LINE_FLOATS / block if blocks > 1 else 1
 
 
+@lru_cache(maxsize=256)
 def field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
     inputs = prod(axis.inputs for axis in convolution.axes) * convolution.input_channels
     outputs = prod(axis.outputs for axis in convolution.axes) * convolution.output_channels
@@ -116,7 +128,7 @@ def _channelwise_work(
     census, lanes = _census(convolution, batch, schedule), machine.target.lanes
     vectors = ceil_divide(convolution.output_channels, lanes)
     blocks = ceil_divide(convolution.output_channels, schedule.output_block)
-    last = cuts(convolution, schedule.tile)[-1]
+    last = census.axes[-1]
     runs = census.cells // last.cells * ceil_divide(last.cells, schedule.rows[-1]) * vectors
     staged = (census.input_voxels + census.output_voxels) * vectors
     written, (input_bytes, output_bytes) = staged * lanes * FLOAT_BYTES, field_bytes(convolution, batch)
@@ -147,7 +159,7 @@ def convolution_flops(convolution: Convolution, batch: int, schedule: Schedule) 
 
 def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
     census, lanes = _census(convolution, batch, schedule), machine.target.lanes
-    axes, channels = cuts(convolution, schedule.tile), convolution.input_channels
+    axes, channels = census.axes, convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
     blocks = ceil_divide(convolution.output_channels, schedule.output_block)
     column_tiles = ceil_divide(convolution.output_channels, schedule.vectors * lanes)
@@ -199,7 +211,7 @@ def gradient_shares(boxes: int, blocks: int, threads: int) -> int:
 
 def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
     census, lanes = _census(convolution, batch, schedule), machine.target.lanes
-    axes, channels = cuts(convolution, schedule.tile), convolution.input_channels
+    axes, channels = census.axes, convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
     input_blocks = ceil_divide(channels, schedule.input_block)
     output_blocks = ceil_divide(convolution.output_channels, schedule.output_block)
