@@ -17,9 +17,8 @@ from fuseline.perf.machine import Machine
 
 # A transform holds a line of a tile in registers, and the whole of it in the first-level cache.
 MOST_AXIS_POSITIONS, MOST_POSITIONS = 12, 256
-# How many tiles are ranked after a first look at all of them, and how close to the best that look must put one for it
-# to get the full search. Searching the others too takes half as long again, and they all but never win.
-FINALISTS, CONTENDING = 8, 1.1
+# How many tiles get the full search, after a first look at all of them.
+FINALISTS = 8
 MOST_VECTORS = 4
 
 
@@ -126,11 +125,8 @@ def rank_schedules(
 
 def _search(convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool) -> list[Ranked]:
     starts = [(space, space.start()) for space in spaces(convolution, batch, gradient, machine, winograd)]
-    starts.sort(key=lambda start: Space.seconds(*start))
-    limit = CONTENDING * Space.seconds(*starts[0])
-    ends = [
-        (space, space.descend(point) if space.seconds(point) <= limit else point) for space, point in starts[:FINALISTS]
-    ]
+    starts.sort(key=lambda start: start[0].seconds(start[1]))
+    ends = [(space, space.descend(point)) for space, point in starts[:FINALISTS]]
     return sorted(
         (Ranked(space.seconds(point), space.schedule(point)) for space, point in ends), key=lambda r: r.seconds
     )
