@@ -85,9 +85,12 @@ def test_the_page_stands_alone_and_layer_names_stay_text(tmp_path):
     assert f"{ODD_NAME} convolution" in page.text and f"{ODD_NAME} convolution" in str(report)
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_a_prediction_agrees_with_the_plan_that_runs_and_compiles_nothing(training, monkeypatch):
-    model, shape = UNet3d((16, 32)).train(training), (1, 1, 24, 24, 24)
+@pytest.mark.parametrize("mode", ["training", "inference", "frozen"])
+def test_a_prediction_agrees_with_the_plan_that_runs_and_compiles_nothing(mode, monkeypatch):
+    model, shape = UNet3d((16, 32)).train(mode == "training"), (1, 1, 24, 24, 24)
+    if mode == "frozen":
+        # Packing is most of the work of a wide layer on a small input.
+        model, shape = fuseline.compile(nn.Conv3d(64, 64, 3).eval(), freeze=True), (1, 64, 6, 6, 6)
     report = fuseline.explain(model, torch.randn(shape))
     monkeypatch.setattr(launch, "generate", None)
     prediction = fuseline.predict(model, shape)

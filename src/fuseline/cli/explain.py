@@ -10,6 +10,7 @@ import torch
 import typer
 
 from fuseline.cli.output import Device, DeviceOption, JsonFlag, ShapeOption, ThreadsOption, console
+from fuseline.compiler.frontend.in_place import compile
 from fuseline.tools import explain as explaining
 from fuseline.tools.subjects import Subject, SubjectError, parse_shape
 from fuseline.tools.workloads import WORKLOADS
@@ -18,7 +19,7 @@ from fuseline.tools.workloads import WORKLOADS
 def explain(
     model: Annotated[str, typer.Argument(help=f"One of {', '.join(WORKLOADS)}, module:callable or file.py:callable.")],
     shape: ShapeOption = None,
-    training: Annotated[bool, typer.Option("--training/--inference", help="With backward, or without.")] = True,
+    training: Annotated[bool, typer.Option("--training/--inference", help="With backward, or frozen.")] = True,
     threads: ThreadsOption = None,
     device: DeviceOption = Device.CPU,
     html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as a page.")] = None,
@@ -34,7 +35,7 @@ def explain(
         with redirect_stdout(sys.stderr):
             instance = Subject(model, None if shape is None else parse_shape(shape), device.value).build()
             print(f"Compiling and timing {model} ...")
-            report = explaining.explain(instance.model.train(training), instance.x)
+            report = explaining.explain(compile(instance.model.train(training), freeze=not training), instance.x)
     except SubjectError as error:
         raise typer.BadParameter(str(error)) from error
     except (RuntimeError, TypeError, ValueError) as error:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from fuseline.compiler.driver import current_options, plan_graph
+from fuseline.compiler.frontend.in_place import is_frozen
 from fuseline.compiler.frontend.shapes_only import capture_graph
+from fuseline.compiler.plan.constants import split_off_constants
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import demand, peak_bytes
 from fuseline.tools.running import plain_copy
@@ -30,7 +32,8 @@ def predict(model: nn.Module, input_shape: Sequence[int], *, threads: int | None
     if not isinstance(input_shape, Sequence) or not all(isinstance(size, int) and size > 0 for size in input_shape):
         given = "a tensor" if isinstance(input_shape, torch.Tensor) else repr(input_shape)
         raise ValueError(f"predict: the input shape is {given}; give positive sizes, as in (4, 1, 32, 32, 32)")
-    twin, options = plain_copy(model, "predict"), current_options(threads)
+    twin, frozen = plain_copy(model, "predict"), is_frozen(model) and not model.training
+    options = current_options(threads, frozen=frozen)
     try:
         with torch.set_grad_enabled(model.training):
             graph = capture_graph(twin, tuple(input_shape), options)
@@ -40,6 +43,7 @@ def predict(model: nn.Module, input_shape: Sequence[int], *, threads: int | None
             f"({error}); if it runs on such an input, use fuseline.explain"
         ) from error
     plan = plan_graph(graph, options)
-    instructions = (*plan.forward.instructions, *plan.backward.instructions)
+    forward = split_off_constants(plan.forward, graph.inputs[:-1])[1] if frozen else plan.forward
+    instructions = (*forward.instructions, *plan.backward.instructions)
     demands = filter(None, (demand(instruction, options.machine) for instruction in instructions))
     return Prediction(sum(seconds(d.work, options.machine) for d in demands), peak_bytes(instructions))

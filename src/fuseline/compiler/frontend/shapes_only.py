@@ -21,6 +21,8 @@ class _Captured(Exception):
 
 
 def capture_graph(model: nn.Module, input_shape: Shape, options: Options) -> Graph:
+    """Its inputs are the parameters and buffers, and last the model's own."""
+
     def stop(module: fx.GraphModule, _: Any, num_fwd_outputs: int | None = None, **__: Any) -> NoReturn:
         raise _Captured(Lowering(module, RULES, options).lower(num_fwd_outputs))
 
