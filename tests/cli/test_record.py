@@ -49,14 +49,14 @@ def test_convert_passes_its_options_on(tmp_path):
     source = "from torch import nn\nprint('noise')\n"
     source += "def build():\n    return nn.ModuleDict({'fc': nn.Linear(2, 3), 'table': nn.Embedding(2, 2)})"
     (tmp_path / "network.py").write_text(source)
-    options = "--precision half --burn-version 0.18 --optimizer-output o.mpk --model network.py:build --json"
+    options = "--precision half --burn-version 0.18 --optimizer-destination o.mpk --model network.py:build --json"
     result = run(f"convert run.safetensors m.mpk {options}")
     report, contents = json.loads(result.stdout), record.read("m.mpk")
     assert list(report["written"]) == ["m.mpk", "o.mpk"] and "leaves out: rng, extra" in report["warnings"][0]
     assert (contents.version, contents.tensors["fc.weight"].dtype) == ("0.18.0", torch.float16)
     assert "Warning: " in result.stderr and "takes table" not in result.stderr
 
-    assert "Wrote back.safetensors" in run("convert m.mpk back.safetensors --optimizer o.mpk").stdout
+    assert "Wrote back.safetensors" in run("convert m.mpk back.safetensors --optimizer-source o.mpk").stdout
     assert record.read("back.safetensors").scalars["optimizer.fc.bias.step"] == 1
     assert run("convert m.mpk plain.safetensors --plain").exit_code == 0
     assert record.read("plain.safetensors").format == "safetensors"

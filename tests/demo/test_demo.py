@@ -44,7 +44,7 @@ def test_a_short_run_learns_through_our_kernels(nodules, monkeypatch):
     curve = result.curve.scores["information"]
     assert len(curve) == 9 and curve[0] > 0.75 and curve[-1] > 0.85
     assert [reading.concept for reading in result.case.readings] == [concept.name for concept in CONCEPTS]
-    assert list(result.step_seconds) == ["Fuseline", "PyTorch", "PyTorch, channels-last"]
+    assert list(result.step_seconds) == ["fuseline", "eager", "channels-last"]
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(nodules, monkeypatch, tmp_path):

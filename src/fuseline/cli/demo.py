@@ -16,6 +16,7 @@ from fuseline.demo.training import BATCH, EPOCHS
 from fuseline.record import RecordError
 
 RECORD = Path("fuseline-demo.safetensors")
+CONTENDERS = {"fuseline": "Fuseline", "eager": "PyTorch", "channels-last": "PyTorch, channels-last"}
 
 
 def demo(
@@ -56,10 +57,10 @@ def demo(
         return
     _show_case(result.case)
     _show_curve(result.curve, result.held_out_nodules)
-    ours = result.step_seconds["Fuseline"]
+    ours = result.step_seconds["fuseline"]
     table = Table(f"Training step of {BATCH}", *_numbers("Time", "Relative"))
     for name, seconds in result.step_seconds.items():
-        table.add_row(name, f"{seconds * 1e3:.0f} ms", f"{seconds / ours:.1f}×")
+        table.add_row(CONTENDERS[name], f"{seconds * 1e3:.0f} ms", f"{seconds / ours:.1f}×")
     console().print(table)
 
 

@@ -98,8 +98,8 @@ def convert(
     plain: Annotated[
         bool, typer.Option("--plain", help="Write safetensors with the model's state dict alone.")
     ] = False,
-    optimizer: Annotated[Path | None, typer.Option(help="The optimizer's file that goes with a Burn source.")] = None,
-    optimizer_output: Annotated[Path | None, typer.Option(help="The optimizer's file to write for Burn.")] = None,
+    optimizer_source: Annotated[Path | None, typer.Option(help="The optimizer's file of a Burn source.")] = None,
+    optimizer_destination: Annotated[Path | None, typer.Option(help="The optimizer's file to write for Burn.")] = None,
     model: Annotated[
         str | None, typer.Option(help="module:callable or file.py:callable, to say what the layers are.")
     ] = None,
@@ -116,13 +116,13 @@ def convert(
             precision=SETTINGS[precision] if precision else None,
             burn_version=burn_version,
             plain=plain,
-            optimizer_source=optimizer,
-            optimizer_destination=optimizer_output,
+            optimizer_source=optimizer_source,
+            optimizer_destination=optimizer_destination,
             model=None if model is None else build_model(model),
             schema=schema,
             source_version=source_version,
         )
-    sizes = {str(path): path.stat().st_size for path in (destination, optimizer_output) if path}
+    sizes = {str(path): path.stat().st_size for path in (destination, optimizer_destination) if path}
     if as_json:
         print(json.dumps({"written": sizes, "warnings": [str(warning.message) for warning in caught]}, indent=2))
         return

@@ -75,10 +75,10 @@ def _rate_share(elapsed: float) -> float:
 
 
 def time_steps(model: ConceptModel, batch: Nodules, track: Track) -> dict[str, float]:
-    """The median seconds of a training step. It goes on training the model."""
+    """The median seconds of a training step, under the names that `bench` uses. It goes on training the model."""
     x = batch.volumes()
-    steps = {"Fuseline": partial(_step, model.train(), make_optimizer(model), x, batch.labels)}
-    for name, layout in (("PyTorch", torch.contiguous_format), ("PyTorch, channels-last", torch.channels_last_3d)):
+    steps = {"fuseline": partial(_step, model.train(), make_optimizer(model), x, batch.labels)}
+    for name, layout in (("eager", torch.contiguous_format), ("channels-last", torch.channels_last_3d)):
         plain = nodule_model(PlainNorm).to(memory_format=layout)  # type: ignore[call-overload]
         plain.load_state_dict(model.state_dict())
         steps[name] = partial(_step, plain, make_optimizer(plain), x.to(memory_format=layout), batch.labels)
