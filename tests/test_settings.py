@@ -24,6 +24,7 @@ from fuseline.nn import FusedBatchNorm1d
         ("FUSELINE_TARGET", "m1", "'m1'.*avx2"),
         ("FUSELINE_LIMIT", "-1", "FUSELINE_LIMIT is '-1'; set it to a whole number"),
         ("FUSELINE_DEBUG", "all", "FUSELINE_DEBUG is 'all'"),
+        ("FUSELINE_TIMEOUT", "0", "FUSELINE_TIMEOUT is '0'; set it to a whole number from 1 up"),
     ],
 )
 def test_a_bad_setting_is_named(monkeypatch, name, value, message):

@@ -75,7 +75,7 @@ def read_settings() -> Settings:
         limit=_number("FUSELINE_LIMIT"),
         off=_flag("FUSELINE_OFF"),
         target=os.environ.get("FUSELINE_TARGET") or None,
-        timeout=_number("FUSELINE_TIMEOUT") or 600,
+        timeout=_number("FUSELINE_TIMEOUT", least=1) or 600,
     )
 
 
@@ -86,8 +86,8 @@ def _flag(name: str, default: bool = False) -> bool:
     return value == "1" if value else default
 
 
-def _number(name: str) -> int | None:
+def _number(name: str, least: int = 0) -> int | None:
     value = os.environ.get(name, "")
-    if value and not value.isdecimal():
-        raise ValueError(f"{name} is {value!r}; set it to a whole number from 0 up")
+    if value and not (value.isdecimal() and int(value) >= least):
+        raise ValueError(f"{name} is {value!r}; set it to a whole number from {least} up")
     return int(value) if value else None
