@@ -21,7 +21,7 @@ FUNCTIONS = {
     "gelu by tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "hardswish": functional.hardswish,
     "relu6": functional.relu6,
-    "clamp": lambda x: x.clamp(-0.5, 2) + x.clamp(min=1),
+    "clamp": lambda x: x.clamp(-0.5, 2) + x.clamp(min=1) + x.clamp_max(0.25),
 }
 
 

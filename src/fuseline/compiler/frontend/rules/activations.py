@@ -64,6 +64,11 @@ def clamp(builder: Builder, x: Value, low: float | None = None, high: float | No
     return activations.clamp(builder, x, low, high)
 
 
+@activation(aten.clamp_max.default)
+def clamp_max(builder: Builder, x: Value, high: float) -> Fields:
+    return clamp(builder, x, high=high)
+
+
 @activation(aten.hardtanh_backward.default)
 def hardtanh_backward(builder: Builder, gradient: Value, x: Value, low: float, high: float) -> Fields:
     return activations.between(builder, x, low, high, gradient)
