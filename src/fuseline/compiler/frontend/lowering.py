@@ -166,7 +166,8 @@ class Lowering:
         if node.target not in self.rules:
             raise DeclinedError("there is no kernel for this operator")
         if isinstance(result := node.meta.get("val"), torch.Tensor) and result.numel() == 0:
-            raise DeclinedError(f"its result, of shape {tuple(result.shape)}, is empty")
+            # Declined before the rule starts, since it may not get as far as a result.
+            self.require_field(result)
         fields = self.rules[node.target](self, *node.args, **node.kwargs)
         if isinstance(fields, Value):
             return self._as_result(fields, example_of(node))
