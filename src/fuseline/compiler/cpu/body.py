@@ -41,6 +41,8 @@ class Stage:
 
     pointer: Register
     strides: Shape
+    whole_vectors: bool = False
+    """Whether each voxel has room up to the end of its last vector of channels, and nothing relies on those lanes."""
 
 
 def emit_body(
@@ -83,6 +85,10 @@ class _SegmentWriter:
         # A block boundary inside a segment that starts off the vector grid shifts the lanes.
         block = box.channel_block
         self.on_grid = vector_axis == WIDTH or block is None or gcd(segment.start, block) % task.lanes == 0
+        # A masked store takes about ten times as long on a Zen 3. The next segment writes over what spills into it.
+        self.stages_whole_vectors = (
+            stage is not None and stage.whole_vectors and self.on_grid and segment.start % task.lanes == 0
+        )
 
     def emit(self) -> None:
         task, box, segment = self.task, self.box, self.segment
@@ -248,6 +254,8 @@ class _SegmentWriter:
             task.store(bits, task.offset(pointer, element // task.lanes, word))
         elif self._bypasses_cache(access):
             task.stream(value, task.offset(pointer, element))
+        elif access.argument == ANCHOR and self.stages_whole_vectors:
+            task.store(value, task.offset(pointer, element))
         else:
             # Only a unit axis has stride zero in an output, and then the mask keeps one lane.
             task.store(value, task.strided(task.offset(pointer, element), stride or 1), mask)

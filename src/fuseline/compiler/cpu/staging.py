@@ -145,7 +145,7 @@ class Side:
         """Evaluates a body on the voxels of the box that lie inside the field."""
         strides = self.voxel_layout.strides
         pointer = self.task.offset(self.voxels, -(dot(self._origin(place), strides) + channels.start))
-        stage = Stage(pointer, (strides[0], 1, *strides[1:]))
+        stage = Stage(pointer, (strides[0], 1, *strides[1:]), whole_vectors=True)
         emit_body(self.task, body, self._box(place, channels), stage=stage, parts=parts)
 
     def upcoming(self, body: Body, place: Place, channels: Channels, wanted: Register | None = None) -> Upcoming:
