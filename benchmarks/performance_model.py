@@ -97,6 +97,23 @@ def summarize(name, predictions, times):
     print(f"{name}: median error {deciles[4]:.1%}, 90th percentile {deciles[8]:.1%}")
 
 
+def predicted_seconds(probes, machine):
+    return [sum(seconds(demand.work, machine) for demand in probe.demands) for probe in probes]
+
+
+def whole_networks(probes, machine):
+    """The machine's speed may have changed since calibration. The probes, timed just after a network, say how much."""
+    for name in WORKLOADS:
+        instance, ratios, corrected = Subject(name).build(), [], []
+        for _ in range(3):
+            kernels = fuseline.explain(instance.model.train(), instance.x).kernels
+            drift = sum(time_probes(probes, range(3))) / sum(predicted_seconds(probes, machine))
+            ratios.append(sum(k.predicted_seconds for k in kernels) / sum(k.measured_seconds for k in kernels))
+            corrected.append(ratios[-1] * drift)
+        errors = statistics.median(ratios) - 1, statistics.median(corrected) - 1
+        print(f"{name}: summed prediction {errors[0]:+.0%}, and {errors[1]:+.0%} at the machine's present speed")
+
+
 def main():
     machine = current_machine()
     if machine.profile is BUILT_IN:
@@ -114,18 +131,14 @@ def main():
 
     times = time_probes(probes, range(15))
     flops, bandwidth = (ceiling * machine.threads for ceiling in machine.profile.ceilings)
-    summarize("Our model", [sum(seconds(d.work, machine) for d in probe.demands) for probe in probes], times)
+    summarize("Our model", predicted_seconds(probes, machine), times)
     summarize(
         "Plain roofline",
         [sum(max(d.flops / flops, d.moved_bytes / bandwidth) for d in p.demands) for p in probes],
         times,
     )
 
-    for name in WORKLOADS:
-        instance = Subject(name).build()
-        kernels = fuseline.explain(instance.model.train(), instance.x).kernels
-        predicted, measured = sum(k.predicted_seconds for k in kernels), sum(k.measured_seconds for k in kernels)
-        print(f"{name}: predicted {predicted:.3f} s, measured {measured:.3f} s, {predicted / measured - 1:+.0%}")
+    whole_networks(probes, machine)
 
 
 if __name__ == "__main__":
