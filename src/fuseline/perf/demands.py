@@ -17,6 +17,8 @@ from fuseline.perf.work import FLOAT_BYTES, Demand, Work, instruction_count
 ACCUMULATION_INSTRUCTIONS = 7
 # The system's allocator hands out larger blocks as fresh pages.
 FRESH_ABOVE_BYTES = 32 << 20
+# What is left of a launch's cost when a native loop starts it, not Python. On a Zen 3 it is 5 to 20%.
+JOINED_LAUNCH = 0.1
 
 
 def demand(instruction: Instruction, machine: Machine) -> Demand | None:
@@ -43,6 +45,14 @@ def demand(instruction: Instruction, machine: Machine) -> Demand | None:
     return (
         _convolution(instruction, kernel, machine) if isinstance(kernel, Correlate | CorrelateGradient | Pool) else None
     )
+
+
+def demand_in_run(instruction: Instruction, machine: Machine) -> Demand | None:
+    """As a part of a whole program. `demand` is for a kernel that is started by itself, as calibration's are."""
+    alone = demand(instruction, machine)
+    if alone is None or isinstance(instruction, Fallback) or machine.target.is_gpu:
+        return alone
+    return alone._replace(work=alone.work._replace(launches=alone.work.launches * JOINED_LAUNCH))
 
 
 def library_demand(flops: float, read: float, written: float, is_convolution: bool) -> Demand:

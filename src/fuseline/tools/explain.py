@@ -16,7 +16,7 @@ from fuseline.ir.printer import algorithm_name, anchor_name
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import bound, seconds
-from fuseline.perf.demands import demand, peak_bytes
+from fuseline.perf.demands import demand_in_run, peak_bytes
 from fuseline.perf.fitting import utilization
 from fuseline.perf.profile import BUILT_IN, Ceilings
 from fuseline.perf.schedule import rank_schedules
@@ -92,7 +92,7 @@ def _with_weights_packed(instructions: list[Instruction], times: list[float]) ->
 
 
 def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: Ceilings) -> KernelReport:
-    kernel, machine, asked = launch.kernel, options.machine, demand(launch, options.machine)
+    kernel, machine, asked = launch.kernel, options.machine, demand_in_run(launch, options.machine)
     assert asked is not None
     predicted, runner_up, runner_up_seconds = seconds(asked.work, machine), None, None
     if isinstance(kernel, Pool | Remap):

@@ -11,7 +11,7 @@ from fuseline.compiler.frontend.in_place import is_frozen
 from fuseline.compiler.frontend.shapes_only import capture_graph
 from fuseline.compiler.plan.constants import split_off_constants
 from fuseline.perf.cost import seconds
-from fuseline.perf.demands import demand, peak_bytes
+from fuseline.perf.demands import demand_in_run, peak_bytes
 from fuseline.tools.running import plain_copy
 
 
@@ -45,5 +45,5 @@ def predict(model: nn.Module, input_shape: Sequence[int], *, threads: int | None
     plan = plan_graph(graph, options)
     forward = split_off_constants(plan.forward, graph.inputs[:-1])[1] if frozen else plan.forward
     instructions = (*forward.instructions, *plan.backward.instructions)
-    demands = filter(None, (demand(instruction, options.machine) for instruction in instructions))
+    demands = filter(None, (demand_in_run(instruction, options.machine) for instruction in instructions))
     return Prediction(sum(seconds(d.work, options.machine) for d in demands), peak_bytes(instructions))
