@@ -25,7 +25,7 @@ def chart(outcomes):
         for outcome in (outcome for outcome in outcomes if outcome["mode"] == mode):
             y, length = TOP + PITCH * models.index(outcome["model"]) + BAR * index, WIDTH * outcome["speedup"] / most
             parts.append(element("rect", x=LEFT, y=y, width=length, height=BAR - 1, fill=colour))
-            parts.append(text(f"{outcome['speedup']:.1f}×", LEFT + length - 4, y + BAR / 2 - 1, "end", fill="white"))
+            parts.append(text(f"{outcome['speedup']:.2f}×", LEFT + length - 4, y + BAR / 2 - 1, "end", fill="white"))
     return picture(LEFT + WIDTH + 24, bottom + 50, parts)
 
 
