@@ -85,7 +85,7 @@ class _SegmentWriter:
         # A block boundary inside a segment that starts off the vector grid shifts the lanes.
         block = box.channel_block
         self.on_grid = vector_axis == WIDTH or block is None or gcd(segment.start, block) % task.lanes == 0
-        # A masked store takes about ten times as long on a Zen 3. The next segment writes over what spills into it.
+        # On a Zen 3, masked stores were a fifth of an RGB stem. The next segment writes over what spills into it.
         self.stages_whole_vectors = (
             stage is not None and stage.whole_vectors and self.on_grid and segment.start % task.lanes == 0
         )
