@@ -6,21 +6,19 @@ Dynamo takes seconds to import, and the fused layers do without it, so it is imp
 import ast
 import logging
 import os
+import pkgutil
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 from torch.autograd import forward_ad
-from torch.utils import _pytree
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -40,15 +38,48 @@ LAST_RATES = "_last_lr"
 """In a scheduler's state."""
 NO_REDUCTION, MEAN, SUM = range(3)
 """A loss's `reduction`, as its operator takes it."""
-TRACED_PAD = torch._C._nn.pad
-"""What Dynamo's graph calls for `functional.pad`."""
 
-tree_leaves = _pytree.tree_leaves
-tree_map_only = _pytree.tree_map_only
+_LAYERS_NEED = """
+    _C._are_functorch_transforms_active _C._len_torch_dispatch_stack autograd._profiler_enabled
+    autograd.forward_ad._current_level utils._pytree.tree_leaves
+"""
+_TRACER_NEEDS = """
+    _C.DisableTorchFunction _C._EnableTorchFunction _C._current_graph_task_id _C._has_storage _C._nn.pad
+    _C._functorch.is_legacy_batchedtensor _C._dynamo.eval_frame.reset_code _guards.TracingContext _guards.tracing
+    _dynamo.optimize _dynamo.run _dynamo.eval_frame.skip_code _dynamo.exc.TorchRuntimeError
+    _dynamo.config.recompile_limit _dynamo.config.skip_nnmodule_hook_guards _dynamo.config.optimize_ddp
+    _dynamo.config.use_recursive_dict_tags_for_guards _dynamo.config.skip_tensor_guards_with_matching_dict_tags
+    _dynamo.convert_frame.compile_lock _dynamo.convert_frame.log _dynamo.trace_rules.get_torch_obj_rule_map
+    _dynamo.variables.UserFunctionVariable _jit_internal _ops.OpOverload _unpack_dual _C._set_grad_enabled
+    _functorch.aot_autograd.aot_function _functorch._aot_autograd.functional_utils.has_data_mutation
+    _library.fake_class_registry.FakeScriptObject nn.modules.module._has_any_global_hook
+    utils._pytree.tree_map_only
+    Tensor._version Tensor._backward_hooks UntypedStorage._cdata autograd.function.BackwardCFunction._input_metadata
+"""
+
+
+@cache
+def missing_interface(*, tracer: bool) -> str | None:
+    """The first that this PyTorch lacks, of those that the fused layers need and, if asked, the compiler."""
+    for name in (_LAYERS_NEED + _TRACER_NEEDS * tracer).split():
+        try:
+            pkgutil.resolve_name(f"torch.{name}")
+        except (AttributeError, ImportError):
+            return f"torch.{name}"
+    return None
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(tree)
+
+
+def tree_map_only(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(kind, function, tree)
 
 
 def tree_leaves_with_paths(tree: Any) -> list[tuple[str, Any]]:
-    return [(_pytree.keystr(path), leaf) for path, leaf in _pytree.tree_leaves_with_path(tree)]
+    pytree = torch.utils._pytree
+    return [(pytree.keystr(path), leaf) for path, leaf in pytree.tree_leaves_with_path(tree)]
 
 
 @dataclass(frozen=True)
@@ -59,58 +90,44 @@ class Compilers:
     """Compiles each of the two graphs that `partition` returns."""
 
 
-class UntraceableError(Exception):
-    """AOTAutograd gave up before it reached our compilers."""
-
-
-def trace_both_passes(module: fx.GraphModule, inputs: Sequence[Any], compilers: Compilers) -> Callable[..., Any]:
-    """Runs AOTAutograd on a graph from Dynamo."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._dynamo.exc import TorchDynamoException
-
-    half, ours = compilers.half, {compilers.inference.__code__, compilers.partition.__code__, compilers.half.__code__}
-    backend = aot_autograd(
-        fw_compiler=half, bw_compiler=half, inference_compiler=compilers.inference, partition_fn=compilers.partition
-    )
-    try:
-        return backend(module, inputs)
-    except (AssertionError, RuntimeError) as error:
-        # Dynamo's own exceptions steer its tracing, and a fault of ours should not hide behind a fallback.
-        if isinstance(error, TorchDynamoException) or not ours.isdisjoint(code_passed_by(error)):
-            raise
-        raise UntraceableError(f"AOTAutograd cannot trace it: {str(error).strip().partition(chr(10))[0]}") from error
-
-
-def code_passed_by(error: BaseException) -> list[CodeType]:
-    return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-
-
 def trace_on_first_call(function: Callable[..., Any], compilers: Compilers) -> Callable[..., Any]:
-    """The same for a plain function, with the shapes of its first call."""
-    from torch._dynamo.convert_frame import compile_lock
+    """Runs AOTAutograd, with the shapes of the first call. That call belongs within `tracing`."""
     from torch._functorch.aot_autograd import aot_function
 
     half: Any = compilers.half
-    traced = aot_function(function, half, half, compilers.partition, inference_compiler=compilers.inference)  # type: ignore[arg-type]
-    has_run = False
+    return aot_function(function, half, half, compilers.partition, inference_compiler=compilers.inference)  # type: ignore[arg-type]
 
-    def call(*arguments: Any) -> Any:
-        nonlocal has_run
-        if has_run:
-            return traced(*arguments)
-        # Tracing changes global state, so threads take turns at it. `keep_saved_tensors_intact` finds the trace
-        # through the context. Otherwise only Dynamo sees to either.
-        with compile_lock, torch._guards.tracing(torch._guards.TracingContext(None)):
-            # Without this flag, another thread's compiled call would take the trace for its own, and raise an error.
-            was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-            try:
-                results = traced(*arguments)
-            finally:
-                torch.compiler._is_compiling_flag = was_compiling
-        has_run = True
-        return results
 
-    return call
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Tracing changes global state, so threads take turns at it."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    # `keep_saved_tensors_intact` finds the trace through the context.
+    with compile_lock, torch._guards.tracing(torch._guards.TracingContext(None)):
+        # Where threads share this flag, another's compiled call would take the trace for its own without it.
+        shared = "_is_compiling_flag" in vars(torch.compiler)
+        with _set(vars(torch.compiler), {"_is_compiling_flag": True} if shared else {}):
+            yield
+
+
+@contextmanager
+def _set(table: dict[Any, Any], entries: dict[Any, Any]) -> Iterator[None]:
+    before = {key: table[key] for key in entries if key in table}
+    try:
+        table.update(entries)
+        yield
+    finally:
+        for key in entries.keys() - before.keys():
+            table.pop(key, None)
+        table.update(before)
+
+
+def was_written(traced: torch.Tensor) -> bool:
+    """Of an argument of the function that AOTAutograd is tracing."""
+    from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+
+    return has_data_mutation(traced)
 
 
 def keep_saved_tensors_intact() -> None:
@@ -127,12 +144,6 @@ def tracing_error() -> type[Exception]:
     return TorchRuntimeError
 
 
-def default_partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    from torch._functorch.partitioners import default_partition
-
-    return default_partition(joint, inputs, **options)
-
-
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tells AOTAutograd to pass the arguments as one list, which the function may empty."""
 
@@ -143,90 +154,93 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return call
 
 
-def without_function_modes(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """The modes had their say while the graph was traced, and must not be applied to its operators a second time."""
-
-    def call(arguments: list[Any]) -> Any:
-        with torch._C.DisableTorchFunction():
-            return function(arguments)
-
-    return call
+def without_function_modes() -> AbstractContextManager[Any]:
+    """The modes had their say while Dynamo traced, and must not be applied to its graph a second time."""
+    return torch._C.DisableTorchFunction()
 
 
 @cache
 def load_tracer() -> None:
     """Takes the import out of the first step."""
-    from torch._dynamo import convert_frame
+    from torch._dynamo.convert_frame import compile_lock as lock
 
-    convert_frame.log.addFilter(_note_recompile_limit)
-    _make_scripted_isinstance_traceable()
     if hasattr(os, "register_at_fork"):
         # A child that is forked while another thread traces could never trace. Hooks run last to first, so this
         # lock is taken before LLVM's, in the same order as a compiling thread takes them.
-        lock = convert_frame.compile_lock
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @dataclass
-class Capture:
+class Attempt:
+    """One of Dynamo's, to trace a function."""
+
+    code: CodeType
+    traced: bool = False
     reached_limit: bool = False
-    """Dynamo has just refused to trace one more variant."""
 
 
-_capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
+def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager[Any]]) -> Callable[..., Any]:
+    """A decorator like `torch.compile`. Its settings hold, and `around` is entered, only while Dynamo traces."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    decorator: Any = torch._dynamo.optimize(backend, dynamic=False)
+    # TORCHDYNAMO_DISABLE leaves none.
+    if convert := getattr(decorator, "callback", None):
+
+        def callback(frame: Any, *arguments: Any) -> Any:
+            with compile_lock, around(attempt := Attempt(frame.f_code)), _tracer_settings(attempt):
+                result = convert(frame, *arguments)
+                attempt.traced = result.guarded_code is not None
+            return result
+
+        # Dynamo follows this chain to the backend, by which it tells its traces apart.
+        callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+        decorator.callback = callback
+    return decorator  # type: ignore[no-any-return]
 
 
 @contextmanager
-def capturing() -> Iterator[Capture]:
-    """Dynamo's settings for a call of a model that is compiled in place."""
+def _tracer_settings(attempt: Attempt) -> Iterator[None]:
     from torch._dynamo import config
-
-    load_tracer()
-    token = _capture.set(capture := Capture())
-    try:
-        with config.patch(
-            recompile_limit=RECOMPILE_LIMIT,
-            # Without guards on hooks, one that is registered after the first call would never fire.
-            skip_nnmodule_hook_guards=False,
-            # PyTorch 2.11 would not notice a frozen layer thawing.
-            use_recursive_dict_tags_for_guards=False,
-            skip_tensor_guards_with_matching_dict_tags=False,
-            # Dynamo would cut the graph at each of DistributedDataParallel's buckets, and with it our fusions.
-            optimize_ddp=False,
-        ):
-            yield capture
-    finally:
-        _capture.reset(token)
-
-
-def _make_scripted_isinstance_traceable() -> None:
-    """MONAI calls it between layers, where Dynamo would break the graph."""
+    from torch._dynamo.convert_frame import log
     from torch._dynamo.trace_rules import get_torch_obj_rule_map
-    from torch._jit_internal import _isinstance
+    from torch._dynamo.variables import UserFunctionVariable
 
-    def is_instance(obj: Any, target_type: Any) -> bool:
-        plain = isinstance(target_type, type) and target_type not in (list, tuple, dict)
-        return isinstance(obj, target_type) if plain else _isinstance(obj, target_type)
+    def note_limit(record: logging.LogRecord) -> bool:
+        """Dynamo only says so in its log, and advises a setting that is overridden here."""
+        reached = str(record.msg).startswith("torch._dynamo hit config.")
+        attempt.reached_limit |= reached
+        return not reached
 
-    get_torch_obj_rule_map().pop(torch.jit.isinstance, None)
-    # Another library may have done the same.
-    with suppress(ValueError):
-        torch.compiler.substitute_in_graph(torch.jit.isinstance)(is_instance)
+    # MONAI calls `torch.jit.isinstance` between layers, where Dynamo would break the graph.
+    helpers = [getattr(torch._jit_internal, name, None) for name in ("_isinstance", "get_origin", "check_args_exist")]
+    rules = {f: UserFunctionVariable for f in (torch.jit.isinstance, *helpers) if isinstance(f, FunctionType)}
+    settings = config.patch(
+        recompile_limit=RECOMPILE_LIMIT,
+        # Without guards on hooks, one that is registered after the first call would never fire.
+        skip_nnmodule_hook_guards=False,
+        # PyTorch 2.11 would not notice a frozen layer thawing.
+        use_recursive_dict_tags_for_guards=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        # Dynamo would cut the graph at each of DistributedDataParallel's buckets, and with it our fusions.
+        optimize_ddp=False,
+    )
+    log.addFilter(note_limit)
+    try:
+        with settings, _set(get_torch_obj_rule_map(), rules):
+            yield
+    finally:
+        log.removeFilter(note_limit)
 
 
-def _note_recompile_limit(record: logging.LogRecord) -> bool:
-    """Dynamo only says so in its log, and advises a setting that `capturing` overrides."""
-    capture = _capture.get()
-    if capture is None or not str(record.msg).startswith("torch._dynamo hit config."):
-        return True
-    capture.reached_limit = True
-    return False
+def with_known_traces(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It uses the traces that there are, and makes no more."""
+    return torch._dynamo.run(function)  # type: ignore[no-any-return]
 
 
-def this_thread_is_tracing() -> bool:
-    from torch._dynamo.convert_frame import compile_lock
-
-    return bool(compile_lock._is_owned())  # type: ignore[attr-defined]
+def never_trace_alone(code: CodeType) -> None:
+    """Dynamo still follows a call of it from a function that it traces."""
+    torch._dynamo.eval_frame.skip_code(code)
 
 
 def forget_traces(code: CodeType) -> None:
@@ -238,11 +252,27 @@ def subclass_handlers_on() -> AbstractContextManager[Any]:
     return torch._C._EnableTorchFunction()
 
 
-def graph_breaks() -> dict[str, int]:
-    """How often Dynamo has given up tracing in this process, by its reason."""
-    from torch._dynamo.utils import counters
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
 
-    return dict(counters["graph_break"] + counters["unimplemented"])
+
+def child_names(module: torch.nn.Module) -> tuple[str, ...]:
+    """`named_children` would list a shared one only once."""
+    return tuple(module._modules)
+
+
+def traced_pad() -> Callable[..., torch.Tensor]:
+    """What Dynamo's graph calls for `functional.pad`."""
+    return torch._C._nn.pad
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    """Its arguments are the region's graph, and then that graph's own."""
+    return node.op == "call_function" and getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def sets_grad_mode(node: fx.Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
 
 
 def is_wrapped_number(placeholder: fx.Node) -> bool:
@@ -283,12 +313,13 @@ def flops(node: fx.Node) -> int:
     return int(formula(*arguments, **keywords, out_val=node.meta["val"]))
 
 
-def plain_operators() -> AbstractContextManager[Any]:
-    """Within it, `needs_plain_operators` is true."""
+def plain_operators(seen: Callable[[Any], object] = lambda _: None) -> AbstractContextManager[Any]:
+    """Within it, `needs_plain_operators` is true, and `seen` is told of each operator."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class PassOn(TorchDispatchMode):
         def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen(function)
             return function(*args, **(kwargs or {}))
 
     return PassOn()  # type: ignore[no-untyped-call]
@@ -307,7 +338,9 @@ def mutates(target: Any) -> bool:
 
 def memory_identity(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage, traced ones included."""
-    return int(tensor.untyped_storage()._cdata)
+    if is_global(tensor):
+        return memory_identity(piece_of(tensor))  # type: ignore[arg-type]
+    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -319,8 +352,40 @@ def needs_plain_operators() -> bool:
     """Whether a tracer, `vmap`, forward-mode differentiation or a dispatch mode has to see each operator."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return True
-    in_mode = torch._C._len_torch_dispatch_stack() > 0
-    return in_mode or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return bool(missing_interface(tracer=False)) or torch._C._len_torch_dispatch_stack() > 0 or is_transforming()
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """As `is_grads_batched=True` makes them."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def gradient_count(node: Any) -> int:
+    """How many gradients a node of the autograd graph takes."""
+    return len(node._input_metadata)
+
+
+def run_backward(node: Any, gradients: list[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+    """Runs AOTAutograd's node by itself. Since PyTorch 2.13 it empties the list, to free each gradient early."""
+    takes_list = getattr(node._forward_cls, "boxed_grads_call", False)
+    return node.apply_boxed(gradients) if takes_list else node.apply(*gradients)  # type: ignore[no-any-return]
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The planner's result: steps to run in order, on tensors whose layouts are all decided."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuseline.ir.graph import External, Origin, Value
@@ -70,3 +71,5 @@ class Plan:
     forward: Program
     backward: Program
     saved: tuple[Value, ...]
+    gradient_sources: Mapping[int, frozenset[Value]]
+    """By a value's number, the output gradients that it is computed from."""

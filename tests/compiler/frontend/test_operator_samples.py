@@ -9,8 +9,7 @@ import torch
 from support import Ran
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fuseline import torch_internals
-from fuseline.compiler.frontend import backend
+from fuseline.compiler.frontend.passes import compile_function
 from fuseline.compiler.frontend.substitutions import Substituting
 from fuseline.compiler.runner import recording
 
@@ -66,7 +65,7 @@ def compiled(function):
         with Substituting():
             return function(*tensors)
 
-    return torch_internals.trace_on_first_call(substituted, backend._COMPILERS)
+    return lambda *tensors: compile_function(substituted, tensors)[0](*tensors)
 
 
 def distance(result, reference):

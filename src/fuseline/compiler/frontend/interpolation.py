@@ -73,11 +73,20 @@ def _differentiate(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return INTERPOLATE_BACKWARD(gradient, *context.arguments), None, None, None, None, None
 
 
+def _remember_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = inputs[2:]
+
+
+def _differentiate_backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return INTERPOLATE(gradient, *context.arguments), None, None, None, None, None, None
+
+
 _forward_operator = torch.library.custom_op("fuseline::interpolate", _forward, mutates_args=())
 _forward_operator.register_fake(_forward)
 _forward_operator.register_autograd(_differentiate, setup_context=_remember)
 _backward_operator = torch.library.custom_op("fuseline::interpolate_backward", _backward, mutates_args=())
 _backward_operator.register_fake(lambda gradient, shape, *_: gradient.new_empty(shape))
+_backward_operator.register_autograd(_differentiate_backward, setup_context=_remember_backward)
 INTERPOLATE, INTERPOLATE_BACKWARD = (
     torch.ops.fuseline.interpolate.default,
     torch.ops.fuseline.interpolate_backward.default,

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from fuseline import torch_internals
-from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, Rule
+from fuseline.compiler.frontend.lowering import ChoiceError, Fields, Lowering, Rule
 from fuseline.settings import read_settings
 
 
@@ -39,7 +39,7 @@ def limited(rules: Mapping[Any, Rule]) -> Iterator[Mapping[Any, Rule]]:
 
 def _counted(rule: Rule, limit: int, lowering: Lowering, /, *arguments: Any, **keywords: Any) -> Fields:
     if tally.taken >= limit:
-        raise DeclinedError(f"FUSELINE_LIMIT is {limit}")
+        raise ChoiceError(f"FUSELINE_LIMIT is {limit}")
     node = lowering.node
     fields = rule(lowering, *arguments, **keywords)
     layer = torch_internals.layer_name(node)

@@ -27,6 +27,10 @@ class DeclinedError(Exception):
     """Says why an operator, or a whole graph, stays with PyTorch."""
 
 
+class ChoiceError(DeclinedError):
+    """It is better off there, or the user knows already, so there is nothing to warn of."""
+
+
 class Lowering:
     """Each FX node is known as a field, as a tensor, or both. Either form is made from the other on demand,
     which is why layouts are converted only where our kernels and PyTorch meet."""
@@ -42,10 +46,12 @@ class Lowering:
         """Of each max pooling, for its backward."""
         self.labels: dict[Hashable, Value] = {}
         """The masks that a loss shares with its backward."""
-        examples = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder") if not _is_tangent(node))
+        examples = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder") if not is_tangent(node))
         self.typical_batch = typical_batch(e.shape for e in examples if isinstance(e, torch.Tensor) and _is_static(e))
         self.channel_sums: dict[Value, Value] = {}
         """Sums over batch and voxels that are known without adding anything up."""
+        self.missed_convolutions: list[str] = []
+        """Why each has no kernel."""
         self._fields: dict[fx.Node, Fields] = {}
         self._deferred: dict[fx.Node, Deferred] = {}
         self._tensors: dict[fx.Node, Value] = {}
@@ -113,7 +119,7 @@ class Lowering:
         results = torch_internals.tree_leaves(nodes[-1].args)
         split = len(results) if forward_outputs is None else forward_outputs
         placeholders = [node for node in nodes if node.op == "placeholder"]
-        tangents = [node for node in placeholders if forward_outputs is not None and _is_tangent(node)]
+        tangents = [node for node in placeholders if forward_outputs is not None and is_tangent(node)]
         primals = [node for node in placeholders if node not in tangents]
         late = _backward_nodes(nodes, tangents, results[:split]) if forward_outputs is not None else set()
         for node in placeholders:
@@ -161,6 +167,9 @@ class Lowering:
             except DeclinedError as declined:
                 if not _is_view(node):
                     self._fall_back(node, str(declined))
+                is_missed = node.target is torch.ops.aten.convolution.default and not isinstance(declined, ChoiceError)
+                if is_missed and example_of(node).is_cpu and example_of(node).numel():
+                    self.missed_convolutions.append(str(declined))
 
     def _apply_rule(self, node: fx.Node) -> Fields:
         if node.target not in self.rules:
@@ -199,8 +208,9 @@ class Lowering:
         several = isinstance(example, Sequence)
         values = [None if e is None else self._declare(e) for e in (example if several else [example])]  # type: ignore[union-attr]
         call = _caller(node, sources, constants, several, [value is not None for value in values])
+        has_effect = node.is_impure() or _is_in_effect_order(node)
         operation = External(
-            _operator_name(node), reason, call, node.is_impure(), _is_view(node), torch_internals.flops(node)
+            _operator_name(node), reason, call, has_effect, _is_view(node), torch_internals.flops(node)
         )
         self.builder.external(operation, [self.tensor(source) for source in sources], filter(None, values))
         if several:
@@ -235,14 +245,20 @@ def _caller(
 
 
 def _operator_name(node: fx.Node) -> str:
-    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
+    target = node.args[1] if _is_in_effect_order(node) else node.target
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
+def _is_in_effect_order(node: fx.Node) -> bool:
+    """Such a node wraps an operator, as the check after `linalg.inv`, and passes a token on to the next."""
+    return getattr(node.target, "__name__", "") == "with_effects"
 
 
 def _is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
 
 
-def _is_tangent(placeholder: fx.Node) -> bool:
+def is_tangent(placeholder: fx.Node) -> bool:
     return "tangent" in str(placeholder.target)
 
 
@@ -257,7 +273,7 @@ def _require_static(node: fx.Node) -> None:
         if not all(result is None or isinstance(result, fx.Node) for result in results):
             raise DeclinedError("the graph returns something other than tensors")
         return
-    if torch_internals.mutates(node.target) or getattr(node.target, "__name__", "") == "with_effects":
+    if torch_internals.mutates(node.target):
         raise DeclinedError(f"{node.target} has an effect whose order matters")
     example = node.meta.get("val")
     for item in example if isinstance(example, Sequence) else [example]:

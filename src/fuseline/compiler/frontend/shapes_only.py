@@ -38,7 +38,8 @@ def capture_graph(model: nn.Module, input_shape: Shape, options: Options) -> Gra
             for name, t in (*model.named_parameters(), *model.named_buffers())
         }
     try:
-        torch_internals.trace_on_first_call(forward, torch_internals.Compilers(stop, stop, stop))(state, x)
+        with torch_internals.tracing():
+            torch_internals.trace_on_first_call(forward, torch_internals.Compilers(stop, stop, stop))(state, x)
     except _Captured as captured:
         return captured.graph
     raise RuntimeError("it computes nothing")

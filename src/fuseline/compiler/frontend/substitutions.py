@@ -15,21 +15,33 @@ from fuseline.compiler.frontend.interpolation import interpolate
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def substitute(module: fx.GraphModule) -> None:
-    # Checkpointed regions are graphs of their own inside the module.
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            for original, replacement in _SUBSTITUTES.items():
-                for node in part.graph.find_nodes(op="call_function", target=original):
-                    node.target = replacement
-            part.recompile()
+def run_substituted(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+    """Runs it node by node, so that the traced operators know their layers."""
+    with fx.traceback.preserve_node_meta():
+        return _Interpreter(module).run(*arguments)
+
+
+class _Interpreter(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        if not torch_internals.is_checkpoint(node):
+            return super().run_node(node)
+        # Nothing in it learns, or it would not be in a piece.
+        region, *arguments = self.fetch_args_kwargs_from_env(node)[0]
+        return _Interpreter(region).run(*arguments)
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _substitute(target)(*args, **kwargs)
+
+
+def _substitute(function: Any) -> Any:
+    return _pad if function is torch_internals.traced_pad() else _SUBSTITUTES.get(function, function)
 
 
 class Substituting(TorchFunctionMode):
     """The same swaps, where a model is traced without Dynamo."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return _SUBSTITUTES.get(function, function)(*arguments, **(keywords or {}))
+        return _substitute(function)(*arguments, **(keywords or {}))
 
 
 def _batch_norm(input: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -92,6 +104,5 @@ _SUBSTITUTES: dict[Any, Any] = {
     functional.batch_norm: _batch_norm,
     functional.group_norm: _group_norm,
     functional.pad: _pad,
-    torch_internals.TRACED_PAD: _pad,
     functional.interpolate: interpolate,
 }

@@ -2,6 +2,7 @@
 
 from fuseline.compiler.plan.fusion import fuse
 from fuseline.compiler.plan.instructions import InstructionWriter
+from fuseline.compiler.plan.pruning import gradient_sources
 from fuseline.compiler.plan.simplify import (
     copy_volatile_vectors,
     hoist_into_forward,
@@ -37,6 +38,7 @@ def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler = choose_sche
         forward=Program(graph.inputs, early, (*graph.outputs, *saved)),
         backward=Program((*saved, *graph.output_gradients), late, graph.input_gradients),
         saved=saved,
+        gradient_sources=gradient_sources(graph),
     )
     verify_program(plan.forward)
     verify_program(plan.backward)

@@ -106,7 +106,7 @@ def both(lowering: Lowering, left: Node, right: Node) -> Fields:
     return builder.less(0.0, builder.select(lowering.mask(left), builder.select(lowering.mask(right), 1.0, 0.0), 0.0))
 
 
-@lowers(aten.where.self)
+@lowers(aten.where.self, aten.where.ScalarOther)
 def where(lowering: Lowering, condition: Node, if_set: Node | float, if_clear: Node | float) -> Fields:
     return lowering.builder.select(lowering.mask(condition), *operands(lowering, if_set, if_clear))
 

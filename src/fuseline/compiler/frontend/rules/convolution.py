@@ -2,7 +2,7 @@
 
 from torch.fx import Node
 
-from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, example_of
+from fuseline.compiler.frontend.lowering import ChoiceError, DeclinedError, Fields, Lowering, example_of
 from fuseline.compiler.frontend.rules.registry import aten, lowers, only, per_axis, require_cpu
 from fuseline.ir.graph import DEPTH, Shape, Statistic, Value, Window
 from fuseline.ir.layout import as_field, planned
@@ -81,4 +81,4 @@ def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, S
         for a, b, t, g in parts
     )
     if saved > 0:
-        raise DeclinedError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")
+        raise ChoiceError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, Rule
+from fuseline.compiler.frontend.lowering import ChoiceError, DeclinedError, Fields, Lowering, Rule
 from fuseline.ir.builder import Operand
 from fuseline.ir.graph import CHANNEL, DEPTH, RANK, AxisMap, Shape, Value
 
@@ -27,7 +27,7 @@ def lowers(*operators: Any) -> Callable[[Rule], Rule]:
 def require_cpu(lowering: Lowering, otherwise: str) -> None:
     """A GPU has no kernels with an anchor."""
     if lowering.options.machine.target.is_gpu:
-        raise DeclinedError(f"on a GPU, {otherwise}")
+        raise ChoiceError(f"on a GPU, {otherwise}")
 
 
 def resample(lowering: Lowering, field: Value, matrices: Sequence[AxisMap | None], fill: float = 0) -> Value:
