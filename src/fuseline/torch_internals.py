@@ -253,7 +253,7 @@ def subclass_handlers_on() -> AbstractContextManager[Any]:
 
 
 def has_global_hooks() -> bool:
-    return bool(torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+    return bool(torch.nn.modules.module._has_any_global_hook())
 
 
 def child_names(module: torch.nn.Module) -> tuple[str, ...]:

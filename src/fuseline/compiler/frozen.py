@@ -7,18 +7,38 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
 from fuseline import torch_internals
 from fuseline.compiler.plan.constants import split_off_constants
 from fuseline.compiler.runner import Runner
-from fuseline.ir.layout import reach
+from fuseline.ir.layout import ceil_divide, reach
 
-# Writes that leave no trace in a version mostly change a whole weight, so its first numbers give them away.
-SAMPLE_BYTES = 256
+# Writes that leave no trace in a version mostly change a whole weight, so a sample gives them away.
+SAMPLES = 32
 
-Stamp = tuple[int, int, bytes]
+
+class _Stamp:
+    """Tells whether a weight is still what it was."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self._place = weight, _place(weight)
+        # Held so that no other weight can come to have the same address.
+        self._storage = weight.untyped_storage()
+        flat = weight.detach().as_strided((reach(weight.shape, weight.stride()),), (1,))
+        step = ceil_divide(len(flat), SAMPLES)
+        # From all over it, and not the zeros of a pruned weight, which scaling would leave as they are.
+        firsts = [int((part != 0).byte().argmax()) for part in flat.split(step)]
+        self._positions = numpy.arange(0, len(flat), step) + firsts
+        memory = (ctypes.c_char * flat.nbytes).from_address(weight.data_ptr())
+        self._numbers = numpy.frombuffer(memoryview(memory), dtype=f"V{weight.itemsize}")
+        self._sample = self._numbers.take(self._positions).tobytes()
+
+    def is_current(self) -> bool:
+        is_in_place = _can_be_stamped(self._weight) and _place(self._weight) == self._place
+        return is_in_place and self._numbers.take(self._positions).tobytes() == self._sample
 
 
 @dataclass(frozen=True)
@@ -27,9 +47,7 @@ class _Prepared:
 
     weights: dict[int, Tensor]
     """By their position among the arguments."""
-    stamps: list[Stamp] | None
-    memory: list[torch.UntypedStorage]
-    """Held so that no other weight can come to have the same address."""
+    stamps: list[_Stamp]
     constants: list[Any]
     rest: Runner
 
@@ -37,7 +55,7 @@ class _Prepared:
         return all(arguments[position] is weight for position, weight in self.weights.items())
 
     def is_current(self) -> bool:
-        return self.stamps == _stamps(self.weights)
+        return all(stamp.is_current() for stamp in self.stamps)
 
 
 class Freezer:
@@ -74,9 +92,9 @@ class Freezer:
         positions = {value: position for position, value in enumerate(runner.program.inputs)}
         once, rest = split_off_constants(runner.program, (v for v, at in positions.items() if id(arguments[at]) in own))
         weights = {positions[value]: arguments[positions[value]] for value in once.inputs}
-        stamps, memory = _stamps(weights), [weight.untyped_storage() for weight in weights.values()]
+        stamps = [_Stamp(weight) for weight in weights.values() if weight.numel()]
         constants = Runner(once, runner.kernels)(list(weights.values()))
-        prepared = _Prepared(weights, stamps, memory, constants, Runner(rest, runner.kernels))
+        prepared = _Prepared(weights, stamps, constants, Runner(rest, runner.kernels))
         self._prepared.setdefault(runner, []).append(prepared)
         return prepared
 
@@ -96,12 +114,5 @@ def _can_be_stamped(tensor: Tensor) -> bool:
     return is_plain and not tensor.is_inference() and tensor.data_ptr() != 0
 
 
-def _stamps(weights: dict[int, Tensor]) -> list[Stamp] | None:
-    if not all(map(_can_be_stamped, weights.values())):
-        return None
-    return [(torch_internals.version_of(weight), weight.data_ptr(), _sample(weight)) for weight in weights.values()]
-
-
-def _sample(weight: Tensor) -> bytes:
-    size = reach(weight.shape, weight.stride()) * weight.itemsize if weight.numel() else 0
-    return ctypes.string_at(weight.data_ptr(), min(size, SAMPLE_BYTES))
+def _place(weight: Tensor) -> tuple[Any, ...]:
+    return torch_internals.version_of(weight), weight.data_ptr(), weight.nbytes

@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.profiler import record_function
 
+from fuseline import torch_internals
 from fuseline.compiler.plan.runs import split_into_runs
 from fuseline.ir.graph import Value
 from fuseline.ir.layout import significant
+from fuseline.ir.printer import kind_of
 from fuseline.ir.program import Fallback, Instruction, Program, Run
 
 
@@ -88,7 +91,7 @@ class Runner:
         """Empties `arguments`, so that backward can free what was saved as it goes."""
         tensors = {value: self._conform(value, a) for value, a in zip(self.program.inputs, arguments, strict=True)}
         arguments.clear()
-        observed = bool(_observers)
+        observed = bool(_observers) or torch_internals.is_profiling()
         for step, released in self._released.items():
             if observed:
                 self._observe(step, tensors)
@@ -101,11 +104,15 @@ class Runner:
         return [None if value is None else tensors[value] for value in self.program.outputs]
 
     def _observe(self, step: Run | Fallback, tensors: dict[Value, Any]) -> None:
+        # The profiler times a GPU in its own way.
+        wait = self.kernels.wait if _observers else lambda: None
+        named = record_function if torch_internals.is_profiling() else nullcontext
+
         def timed(action: Callable[..., object], *arguments: object) -> float:
-            self.kernels.wait()
+            wait()
             start = time.perf_counter()
             action(*arguments)
-            self.kernels.wait()
+            wait()
             return time.perf_counter() - start
 
         if isinstance(step, Fallback):
@@ -114,7 +121,9 @@ class Runner:
         stepper = self._launchers[step].step(tensors)
         visible = next(stepper)
         for launch in step.launches:
-            record(launch, timed(next, stepper), visible)
+            with named(f"fuseline::{kind_of(launch)}"):
+                seconds = timed(next, stepper)
+            record(launch, seconds, visible)
 
     def _fall_back(self, instruction: Fallback, tensors: dict[Value, Any]) -> None:
         results = instruction.operation.call(*[tensors[value] for value in instruction.inputs])
@@ -134,19 +143,9 @@ class Runner:
         strides, actual = value.strides or (), tensor.stride()
         same_layout = actual == strides or significant(value.shape, actual) == significant(value.shape, strides)
         # Lazily negated tensors and lazy zeros do not hold their numbers in memory.
-        if same_layout and not tensor.is_neg() and _address(tensor):
+        if same_layout and not tensor.is_neg() and tensor.data_ptr():
             return tensor
         copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=device)
         once = tuple(slice(None) if stride else slice(1) for stride in strides)
         copy[once] = tensor[once]
         return copy
-
-
-def _address(tensor: torch.Tensor) -> int:
-    try:
-        return tensor.data_ptr()
-    except RuntimeError as error:
-        raise RuntimeError(
-            "Fuseline's kernels got a tensor with no memory of its own, as is_grads_batched=True and vectorize=True "
-            "make; take such gradients one at a time"
-        ) from error

@@ -18,7 +18,7 @@ from fuseline.ir.kernels import (
     Sweep,
     Tiled,
 )
-from fuseline.ir.program import Fallback, Instruction, Program
+from fuseline.ir.program import Fallback, Instruction, Launch, Program
 
 
 def format_graph(graph: Graph) -> str:
@@ -43,6 +43,17 @@ def describe(instruction: Instruction) -> str:
     if isinstance(instruction, Fallback):
         return f"PyTorch's {instruction.operation.name}: {instruction.operation.reason}"
     return _kernel(instruction.kernel)
+
+
+def kind_of(launch: Launch) -> str:
+    match kernel := launch.kernel:
+        case Correlate():
+            return "input gradient" if launch.backward else "convolution"
+        case CorrelateGradient():
+            return "weight gradient"
+        case Pool() | Remap():
+            return anchor_name(kernel)
+    return type(kernel).__name__.lower()
 
 
 def algorithm_name(tile: Shape) -> str:

@@ -11,8 +11,8 @@ from torch import nn
 from fuseline.compiler.driver import Options
 from fuseline.compiler.frontend.in_place import compile, is_frozen
 from fuseline.compiler.runner import Event, recording
-from fuseline.ir.kernels import CorrelateGradient, Merge, Pack, Pool, Remap, Tiled, Unpack
-from fuseline.ir.printer import algorithm_name, anchor_name
+from fuseline.ir.kernels import CorrelateGradient, Pack, Tiled, Unpack
+from fuseline.ir.printer import algorithm_name, kind_of
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import bound, seconds
@@ -20,6 +20,7 @@ from fuseline.perf.demands import demand_in_run, peak_bytes
 from fuseline.perf.fitting import utilization
 from fuseline.perf.profile import BUILT_IN, Ceilings
 from fuseline.perf.schedule import rank_schedules
+from fuseline.tools.coverage import count_convolutions
 from fuseline.tools.probes import measure_ceilings
 from fuseline.tools.report import FallbackReport, KernelReport, Report
 from fuseline.tools.running import device_of, fresh, keeping_random_state, options_on, plain_copy, results_of
@@ -39,6 +40,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     machine = options.machine
     with keeping_random_state(device), torch.set_grad_enabled(model.training):
         _, *steps = (timed_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
+        convolutions, ours = count_convolutions(twin, inputs, keywords)
     # A model may take another path on each call; those that took the last one's are comparable.
     instructions = [event.instruction for event in steps[-1][1]]
     steps = [(total, events) for total, events in steps if [event.instruction for event in events] == instructions]
@@ -64,6 +66,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         fallbacks=fallbacks,
         uncaptured_seconds=statistics.median(total - sum(e.seconds for e in events) for total, events in steps),
         peak_bytes=peak_bytes(instructions),
+        convolutions=convolutions,
+        convolutions_in_kernels=ours,
     )
 
 
@@ -95,11 +99,9 @@ def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: 
     kernel, machine, asked = launch.kernel, options.machine, demand_in_run(launch, options.machine)
     assert asked is not None
     predicted, runner_up, runner_up_seconds = seconds(asked.work, machine), None, None
-    if isinstance(kernel, Pool | Remap):
-        kind = algorithm = anchor_name(kernel)
-    elif isinstance(kernel, Tiled):
+    kind = algorithm = kind_of(launch)
+    if isinstance(kernel, Tiled):
         gradient = isinstance(kernel, CorrelateGradient)
-        kind = "weight gradient" if gradient else "input gradient" if launch.backward else "convolution"
         convolution, tile = kernel.convolution, kernel.schedule.tile
         algorithm = "depthwise" if convolution.channelwise else algorithm_name(tile)
         ranking = rank_schedules(convolution, launch.batch, gradient, machine, options.winograd)
@@ -107,8 +109,6 @@ def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: 
             # What is fused in costs about the same under either.
             bare = seconds(convolution_work(convolution, launch.batch, gradient, kernel.schedule, machine), machine)
             runner_up, runner_up_seconds = algorithm_name(other.schedule.tile), predicted + other.seconds - bare
-    else:
-        kind = algorithm = "merge" if isinstance(kernel, Merge) else "sweep"
     layers = _layers(launch)
     bandwidth, compute = utilization([asked], measured, ceilings, machine.threads)
     return KernelReport(

@@ -67,6 +67,9 @@ class Report:
     """In code that never reached the compiler, and in getting from one kernel to the next."""
     peak_bytes: int
     """Of the tensors that the compiled parts make."""
+    convolutions: int = 0
+    """In one forward pass."""
+    convolutions_in_kernels: int = 0
 
     @property
     def measured_seconds(self) -> float:
@@ -127,6 +130,8 @@ class Report:
             "Step": f"{_ms(self.measured_seconds)} for {self.model}, "
             f"{'forward and backward' if self.training else 'inference'}, {self.target}, {workers}: {self.threads}",
             "Kernels": f"{_ms(measured)}, predicted {_ms(predicted)} from {source}",
+            "In our kernels": f"{self.convolutions_in_kernels} of {self.convolutions} convolutions, "
+            f"{measured / (self.measured_seconds or 1):.0%} of the time",
             "Left to PyTorch": _ms(sum(fallback.measured_seconds for fallback in self.fallbacks)),
             "Not captured": _ms(self.uncaptured_seconds),
             "Peak memory": f"{self.peak_bytes / 1e6:.1f} MB",

@@ -21,6 +21,7 @@ from fuseline.compiler.runner import Event, observing
 from fuseline.ir.graph import Value
 from fuseline.ir.printer import describe
 from fuseline.ir.program import Launch
+from fuseline.tools.coverage import count_convolutions
 from fuseline.tools.reference import FollowKinks, InFloat64, RecordKinks
 from fuseline.tools.replay import Replay
 from fuseline.tools.running import device_of, fresh, keeping_random_state, options_on, plain_copy, results_of
@@ -51,6 +52,10 @@ class Verification:
     comparisons: list[Comparison]
     first_difference: str | None
     """After a failure: the first kernel whose results are not what its own operands should give, if any is."""
+    convolutions: int = 0
+    """In one forward pass."""
+    convolutions_in_kernels: int = 0
+    """The others ran in PyTorch, so their passing says nothing of our kernels."""
 
     @property
     def passed(self) -> bool:
@@ -68,7 +73,8 @@ class Verification:
         cause = self.first_difference or "none; each kernel agrees with its operands, so look between them"
         text = io.StringIO()
         verdict = Text("Passed." if self.passed else f"Failed. First kernel that differs: {cause}")
-        Console(file=text, width=140, force_jupyter=False, color_system=None).print(Group(table, verdict))
+        share = Text(f"{self.convolutions_in_kernels} of {self.convolutions} convolutions ran in Fuseline's kernels.")
+        Console(file=text, width=140, force_jupyter=False, color_system=None).print(Group(table, share, verdict))
         return text.getvalue()
 
 
@@ -92,8 +98,12 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
             f"verify: this {type(model).__name__} returns no floating-point tensor; verify a part that does"
         )
     exact = run(nn.Module.double, nullcontext())
-    errors = []
-    for prepare, results in ((compiled, run(compiled, nullcontext())), (uncompile, eager)):
+    errors, twin = [], compiled(plain_copy(model, "verify"))
+    ours = run(lambda _: twin, nullcontext())
+    with keeping_random_state(device_of(model, (inputs, keywords))), torch.set_grad_enabled(model.training):
+        ours = {name: tensor.detach().clone() for name, tensor in ours.items()}
+        counts = count_convolutions(twin, inputs, keywords)
+    for prepare, results in ((compiled, ours), (uncompile, eager)):
         wanted = exact
         if any(name.startswith("gradient") for name in exact):
             with torch_internals.plain_operators() if prepare is uncompile else nullcontext():
@@ -109,7 +119,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
                 "to judge by; switch off what is random or unstable in the model, for instance with eval()"
             )
     if all(comparison.passed for comparison in comparisons):
-        return Verification(comparisons, None)
+        return Verification(comparisons, None, *counts)
 
     replay, suspects = Replay(options_on(device_of(model, (inputs, keywords))).machine.target.lanes), list[str]()
 
@@ -122,7 +132,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
 
     with observing(check):
         run(compiled, nullcontext())
-    return Verification(comparisons, suspects[0] if suspects else None)
+    return Verification(comparisons, suspects[0] if suspects else None, *counts)
 
 
 def _errors(results: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:

@@ -24,7 +24,8 @@ from fuseline.compiler.frontend.inputs import in_usual_layouts
 from fuseline.compiler.frontend.interpolation import Interpolating
 from fuseline.compiler.frozen import Freezer
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 _CONVOLUTIONS = frozenset(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3))
 

@@ -106,7 +106,7 @@ def _split(nodes: list[fx.Node], facts: dict[fx.Node, _Facts], alone: set[fx.Nod
         if not steps or isinstance(steps[-1], fx.Node) or (facts[node].learns and facts[node].reads & exposed):
             steps.append([])
             exposed = set()
-        steps[-1].append(node)  # type: ignore[union-attr]
+        steps[-1].append(node)
         exposed |= _memory(t for t in facts[node].results if id(t) in returned and not facts[node].same)
     return steps
 

@@ -78,7 +78,8 @@ def uncompile(model: Model) -> Model:
     if isinstance(model, DistributedDataParallel):
         uncompile(model.module)
     elif _role_of(model):
-        for module in (model, *_parts(model)):
+        modules: list[nn.Module] = [model, *_parts(model)]
+        for module in modules:
             if _role_of(module):
                 del module.forward
                 calls.forget(module)

@@ -147,7 +147,7 @@ def _varies(placeholder: fx.Node) -> bool:
     return not all(isinstance(number, int) for number in (*example.shape, *strides))
 
 
-def _signature(argument: Any) -> Hashable:
+def _signature(argument: Any) -> tuple[Any, ...]:
     if isinstance(argument, Tensor):
         return argument.shape, argument.stride() if argument.layout is torch.strided else None
     return type(argument), argument if isinstance(argument, Hashable) else id(argument)

@@ -83,7 +83,8 @@ def _instance_norm(
 ) -> torch.Tensor:
     """PyTorch traces instance norm as a batch norm between two reshapes, which would rule out channels-last."""
     dtypes = {tensor.dtype for tensor in (weight, bias) if tensor is not None}
-    if input.numel() and _has_kernels(input) and dtypes <= {input.dtype, torch.float32}:
+    are_vectors = all(tensor is None or tensor.dim() == 1 for tensor in (weight, bias))
+    if input.numel() and _has_kernels(input) and are_vectors and dtypes <= {input.dtype, torch.float32}:
         if not use_input_stats:
             return functional.batch_norm(
                 input, running_mean, running_var, weight, bias, False, momentum, eps

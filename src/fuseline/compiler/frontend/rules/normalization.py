@@ -4,11 +4,17 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering
+from fuseline.compiler.frontend.lowering import DeclinedError, Fields, Lowering, example_of
 from fuseline.compiler.frontend.rules.registry import aten, lowers, only, source_of
 from fuseline.ir import normalization
 from fuseline.ir.graph import Value
 from fuseline.ir.normalization import BATCH_SCOPE, Scope, Statistics
+
+
+def _require_vectors(*operands: Node | None) -> None:
+    """PyTorch only counts their numbers, where we would broadcast their axes."""
+    if any(operand is not None and example_of(operand).dim() != 1 for operand in operands):
+        raise DeclinedError("a weight, a bias or a running statistic is no vector")
 
 
 def _normalized(lowering: Lowering, x: Node, statistics: Statistics, weight: Node | None, bias: Node | None) -> Value:
@@ -27,6 +33,7 @@ def _statistics_behind(lowering: Lowering, mean: Node) -> Statistics | None:
 def batch_norm_without_running_statistics(
     lowering: Lowering, x: Node, weight: Node | None, bias: Node | None, training: bool, momentum: float, epsilon: float
 ) -> list[Value]:
+    _require_vectors(weight, bias)
     statistics = normalization.measure(lowering.builder, lowering.field(x), BATCH_SCOPE, epsilon)
     return [_normalized(lowering, x, statistics, weight, bias), statistics.mean, statistics.inverse_deviation]
 
@@ -42,6 +49,7 @@ def batch_norm_in_evaluation(
     momentum: float,
     epsilon: float,
 ) -> Fields:
+    _require_vectors(weight, bias, mean, variance)
     statistics = normalization.from_moments(lowering.builder, lowering.field(mean), lowering.field(variance), epsilon)
     return [_normalized(lowering, x, statistics, weight, bias), None, None]
 
@@ -60,6 +68,7 @@ def batch_norm_in_training(
 ) -> Fields:
     if not training:
         raise DeclinedError("this form of batch norm is only lowered in training")
+    _require_vectors(mean, variance)
     builder = lowering.builder
     results = batch_norm_without_running_statistics(lowering, x, weight, bias, training, momentum, epsilon)
     pairs = zip(normalization.batch_moments(builder, lowering.field(x)), (mean, variance), strict=True)
@@ -83,6 +92,7 @@ def batch_norm_backward(
     epsilon: float,
     wanted: list[bool],
 ) -> Fields:
+    _require_vectors(weight, running_mean, running_variance)
     field = lowering.field
     if training:
         statistics = _statistics_behind(lowering, mean) or Statistics(
