@@ -159,6 +159,16 @@ def _pieces(direct: Cut, tile: int) -> Iterator[Piece]:
             )
 
 
+def live_taps(axis: Axis, phase: int) -> dict[int, int]:
+    """A direct cell's `phase_taps`, less those that meet nothing but padding in all of that phase's outputs."""
+    direct, live = cut(axis, 1), {}
+    for tap, met in direct.phase_taps(phase):
+        cell = max(0, ceil_divide(direct.lead - met, axis.stride))
+        if cell * axis.spread + phase < axis.outputs and cell * axis.stride + met - direct.lead < axis.inputs:
+            live[tap] = met
+    return live
+
+
 def winograd_tiles(axis: Axis) -> Shape:
     """The smallest and the largest that an axis can take, or none."""
     step = axis.stride * axis.spread

@@ -1,10 +1,10 @@
 from fractions import Fraction
-from itertools import product
+from itertools import combinations, product
 
 import numpy
 import pytest
 
-from fuseline.compiler.cpu.winograd import transforms
+from fuseline.compiler.cpu.winograd import sum_of_taps, transforms
 from fuseline.ir.tiling import Axis, cut, winograd_tiles
 
 
@@ -24,3 +24,13 @@ def test_the_matrices_give_cross_correlation_exactly(taps, stride, spread):
         for output, number in enumerate(result):
             places = [divmod(output * stride + tap - axis.padding, spread) for tap in range(taps)]
             assert number == sum(w * x[at + cell.lead] for w, (at, off) in zip(weight, places, strict=True) if not off)
+
+
+@pytest.mark.parametrize(("stride", "spread"), [(1, 1), (2, 1), (1, 2)])
+@pytest.mark.parametrize("taps", range(3, 12))
+def test_any_run_of_taps_can_be_summed_from_the_transformed_filter(taps, stride, spread):
+    axis = Axis(40, 40, taps, stride, spread, 1)
+    for tile, (start, stop) in product(winograd_tiles(axis), combinations(range(taps + 1), 2)):
+        pieces = cut(axis, tile).pieces
+        summed = numpy.array(sum_of_taps(pieces, range(start, stop))) @ numpy.array(transforms(pieces).filter)
+        assert list(summed) == [start <= tap < stop for tap in range(taps)]

@@ -187,6 +187,10 @@ class Code:
 
         return look_up
 
+    def pick(self, numbers: Sequence[int], index: Index) -> Index:
+        """One of these numbers, with no table if they are all the same."""
+        return numbers[0] if len(set(numbers)) == 1 else self.table(INDEX, numbers)(index)
+
     def arithmetic(self, name: str, left: Register, right: Register | float) -> Register:
         # No fast-math flags: NaNs stay NaNs, and a value that two kernels compute has the same bits in both.
         opcode = "f" + name if left.type.is_float else name

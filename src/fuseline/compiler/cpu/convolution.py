@@ -9,6 +9,8 @@ from collections.abc import Callable
 from math import prod
 
 from fuseline.compiler.cpu.code import Index, Register, dot, unravel
+from fuseline.compiler.cpu.flat_outputs import equal_where_flat
+from fuseline.compiler.cpu.flat_windows import FlatWindows
 from fuseline.compiler.cpu.lookahead import Lookahead, turns_in
 from fuseline.compiler.cpu.product import RegisterTile, grid_offsets
 from fuseline.compiler.cpu.staging import (
@@ -47,7 +49,6 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
     sources = channel_block(task, results.group, filters.input_channels, filters.input_channels, filters.groups)
 
     inputs.load(kernel.prologue, place, sources)
-    inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
     upcoming = [
         outputs.upcoming(kernel.epilogue, place, results),
         inputs.upcoming(
@@ -56,8 +57,16 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
     ]
     tiles = prod(map(ceil_divide, schedule.box, schedule.rows)) * ceil_divide(schedule.output_block, filters.columns)
     turns = tiles * prod(filters.direct_taps) * ceil_divide(filters.input_channels, task.lanes)
-    _correlate(task, kernel, inputs, outputs, place, results, Lookahead(task, kernel, upcoming, turns))
-    outputs.transform(_matrices(kernel, lambda t: t.output), place, results, to_slots=False)
+    lookahead = Lookahead(task, kernel, upcoming, turns)
+    if inputs.transformed:
+        windows = FlatWindows(task, inputs, outputs, place, filters.input_channels)
+        weights = task.offset(task.argument(0), _column_tile(filters, results, 0) * filters.strides[0])
+        with equal_where_flat(task, kernel, windows, weights, results):
+            inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
+            _correlate(task, kernel, inputs, outputs, place, results, lookahead)
+            outputs.transform(_matrices(kernel, lambda t: t.output), place, results, to_slots=False)
+    else:
+        _correlate(task, kernel, inputs, outputs, place, results, lookahead)
     parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
     outputs.run(kernel.epilogue, place, results, parts)
 

@@ -108,7 +108,7 @@ class Side:
         self.lengths: list[Index] = [task.batch, *(c.axis.inputs if inputs else c.axis.outputs for c in kernel.cuts)]
         self.transformed = max(kernel.schedule.tile) > 1
         channels = kernel.schedule.input_block if inputs else kernel.schedule.output_block
-        voxels, slots = self._extents(kernel.schedule.box)
+        voxels, slots = self.extents(kernel.schedule.box)
         self._largest = (voxels[0], channels, *voxels[1:])
         self.short_rows = voxels[-1] <= SHORT_ROW
         self.voxel_layout = make_layout(voxels, channels, (1, 1, 1), task.lanes)
@@ -127,8 +127,8 @@ class Side:
 
     def load(self, body: Body, place: Place, channels: Channels, padding: float = 0) -> None:
         """Fills `voxels` through a prologue. Padding comes after the prologue, not before it."""
-        task, origin, (extents, _) = self.task, self._origin(place), self._extents(place.cells)
-        starts, stops = self._inside(place)
+        task, origin, (extents, _) = self.task, self.origin(place), self.extents(place.cells)
+        starts, stops = self.inside(place)
         strides = self.voxel_layout.strides
         with task.loops(extents[:-1]) as row:
             low, high = starts[-1] - origin[-1], stops[-1] - origin[-1]
@@ -144,7 +144,7 @@ class Side:
     def run(self, body: Body, place: Place, channels: Channels, parts: Parts | None = None) -> None:
         """Evaluates a body on the voxels of the box that lie inside the field."""
         strides = self.voxel_layout.strides
-        pointer = self.task.offset(self.voxels, -(dot(self._origin(place), strides) + channels.start))
+        pointer = self.task.offset(self.voxels, -(dot(self.origin(place), strides) + channels.start))
         stage = Stage(pointer, (strides[0], 1, *strides[1:]), whole_vectors=True)
         emit_body(self.task, body, self._box(place, channels), stage=stage, parts=parts)
 
@@ -152,7 +152,7 @@ class Side:
         return Upcoming(body, self._box(place, channels), self._largest, wanted)
 
     def _box(self, place: Place, channels: Channels) -> Box:
-        starts, stops = self._inside(place)
+        starts, stops = self.inside(place)
         return Box(
             [starts[0], channels.start, *starts[1:]],
             [stops[0], channels.stop, *stops[1:]],
@@ -167,7 +167,7 @@ class Side:
         pairs = zip(voxel_strides, self.cuts, strict=True)
         tile_strides = [stride * (self._per_cell(axis) if axis.pieces else 1) for stride, axis in pairs]
         vectors = (channels.count + (task.lanes - 1)) // task.lanes
-        with task.loops([*self._extents(place.cells)[1], vectors]) as index:
+        with task.loops([*self.extents(place.cells)[1], vectors]) as index:
             voxels = Grid(task.offset(self.voxels, dot(index, [*tile_strides, task.lanes])), voxel_strides[1:])
             layout = self.slot_layout
             slot = task.offset(self.slots, dot(index, [*layout.strides, layout.vector_stride]))
@@ -177,22 +177,22 @@ class Side:
     def _per_cell(self, axis: Cut) -> int:
         return axis.inputs_per_cell if self.inputs else axis.outputs_per_cell
 
-    def _extents(self, cells: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def extents(self, cells: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The voxels and the slots of so many cells, which are numbers or registers."""
         pairs = list(zip(self.cuts, cells, strict=True))
         if self.inputs:
             return [axis.staged(n) for axis, n in pairs], [axis.input_slots(n) for axis, n in pairs]
         return [n * axis.outputs_per_cell for axis, n in pairs], [n * axis.phases for axis, n in pairs]
 
-    def _origin(self, place: Place) -> list[Index]:
+    def origin(self, place: Place) -> list[Index]:
         pairs = zip(self.cuts, place.first_cells, strict=True)
         if self.inputs:
             return [first * axis.inputs_per_cell - axis.lead for axis, first in pairs]
         return [first * axis.outputs_per_cell for axis, first in pairs]
 
-    def _inside(self, place: Place) -> tuple[list[Index], list[Index]]:
-        task, origin = self.task, self._origin(place)
-        ends = [first + extent for first, extent in zip(origin, self._extents(place.cells)[0], strict=True)]
+    def inside(self, place: Place) -> tuple[list[Index], list[Index]]:
+        task, origin = self.task, self.origin(place)
+        ends = [first + extent for first, extent in zip(origin, self.extents(place.cells)[0], strict=True)]
         return [task.maximum(first, 0) for first in origin], list(map(task.minimum, ends, self.lengths))
 
 
@@ -223,7 +223,7 @@ def each_tap(task: Task, cuts: Sequence[Cut], phases: Sequence[Index]) -> Iterat
         for axis, phase in zip(cuts, phases, strict=True):
             used = [axis.phase_taps(each) for each in range(axis.phases)]
             columns = zip(*((len(pairs), *(pairs or [(0, 0)])[0]) for pairs in used), strict=True)
-            count, tap, first = (c[0] if len(set(c)) == 1 else task.table(INDEX, c)(phase) for c in columns)
+            count, tap, first = (task.pick(column, phase) for column in columns)
             index, common = loops.enter_context(task.loop(0, count)), gcd(axis.axis.spread, axis.axis.dilation)
             taps.append(tap + index * (axis.axis.spread // common))
             inputs.append(first + index * (axis.axis.dilation // common))

@@ -4,7 +4,7 @@ F(m, r) gives m outputs of an r-tap filter as  output @ ((filter @ w) * (input @
 multiplications. The matrices follow from evaluating polynomials at a few points and at infinity.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -71,6 +71,28 @@ def _of_one_piece(tile: int, taps: int) -> Transforms:
         filter=tuple(tuple(x / scale for x in row) for row, scale in zip(powers(taps), [*scales, 1], strict=True)),
         output=transpose(powers(tile)),
     )
+
+
+def sum_of_taps(pieces: tuple[Piece, ...], taps: Collection[int]) -> Row:
+    """The factors with which a transformed filter's positions add up to the sum of these taps.
+
+    A piece's positions are values of the polynomial that has its taps as coefficients, so Lagrange's formula gives
+    them back. The whole sum is its value at one, and the points nearest to that lose the fewest digits.
+    """
+    factors: list[Fraction] = []
+    for piece in pieces:
+        if len(piece.taps) == 1:
+            factors += [Fraction(point == 0 and piece.taps[0] in taps) for point in range(len(piece.inputs))]
+            continue
+        points = POINTS[len(piece.inputs)]
+        nearest = sorted(points, key=lambda point: abs(point - 1))[: len(piece.taps)]
+        for point in points:
+            basis = _polynomial([other for other in nearest if other != point])
+            share = sum(c for tap, c in zip(piece.taps, basis, strict=True) if tap in taps) if point in nearest else 0
+            # What is left of the filter transform's scale, once the basis has its own.
+            factors.append(Fraction(share) * prod(point - other for other in points if other not in nearest))
+        factors.append(Fraction(0))
+    return tuple(factors)
 
 
 def transpose(matrix: Matrix) -> Matrix:
