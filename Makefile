@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+# The oldest systems that every pin has a wheel for. OpenVINO sets the glibc on ARM.
+PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_35 aarch64-apple-darwin x86_64-pc-windows-msvc
+OLDEST_MACOS := 14.0
 
-.PHONY: demo test bench gpu
+.PHONY: demo test test-all pins bench gpu
 
 demo: .venv/installed
 	$(BIN)/fuseline demo
@@ -12,7 +16,18 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: pins test
+	FULL_SAMPLES=1 $(PYTEST) -m slow
+
+# An install proves the pins only for this system and its build of PyTorch. This reads the published wheels' metadata.
+pins: .venv/installed-dev
+	@set -e; for platform in $(PLATFORMS); do \
+		echo "Resolving the pins for $$platform"; \
+		MACOSX_DEPLOYMENT_TARGET=$(OLDEST_MACOS) $(BIN)/uv pip compile pyproject.toml constraints.txt --extra dev \
+			--python $(BIN)/python --python-platform $$platform --only-binary :all: --system-certs --quiet >/dev/null; \
+	done
 
 bench: .venv/installed-peers
 	$(BIN)/fuseline bench
