@@ -1,9 +1,12 @@
 """Takes over the operators that DTensor gets wrong, lacks, or would gather a whole activation for.
 
-The rules sit below autograd and the tracers, so they hold for any module or function, eager or compiled.
+The rules sit below autograd and the tracers, so they hold for any module or function, eager or compiled. A rule takes
+the operator and then its arguments. If it returns `NotImplemented`, PyTorch goes on to DTensor's own.
 """
 
 import math
+import threading
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -11,55 +14,46 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fuseline import torch_internals
 from fuseline.distributed import batch_norm, lists, losses, randomness, reductions, samplewise
 from fuseline.distributed.pieces import piece_as, without_terms, wrap
 from fuseline.distributed.placements import is_member, is_ours, placement
 from fuseline.distributed.sbp import broadcast, partial_sum
 
+Rule = Callable[..., Any]
 
-def install() -> None:
-    """A rule takes the operator and then its arguments. It may return `NotImplemented`, to leave a call to DTensor."""
-    handlers = torch_internals.global_operator_handlers()
 
-    def take_over(name: str, handle: Any) -> None:
-        operator = reduce(getattr, name.split("."), torch.ops)
-        usual = handlers.get(operator, _as_dtensor_would)
-        handlers[operator] = partial(_on_our_meshes, partial(handle, usual), usual)
+def register() -> None:
+    """Gives PyTorch the rules that it does not have yet.
 
+    They are for DTensor itself. A subclass would lose them in `redistribute` and `from_local`, which return the base
+    class, and PyTorch 2.11 never asks a subclass.
+    """
+    with _registering:
+        for name in list(_unregistered):
+            operator: Any = reduce(getattr, name.split("."), torch.ops)
+            torch.library.register_torch_dispatch(operator, DTensor, partial(_on_our_meshes, _unregistered[name]))
+            del _unregistered[name]
+
+
+def _rules() -> dict[str, Rule]:
     rules = samplewise.RULES | batch_norm.RULES | losses.RULES | reductions.RULES | randomness.RULES
     rules |= {"aten._local_scalar_dense.default": _item, "aten.fill_.Scalar": _fill}
-    for name, rule in rules.items():
-        take_over(name, partial(_by_rule, rule))
-    for name in torch_internals.operator_names():
-        if name.startswith(lists.PREFIXES):
-            take_over(name, _on_lists)
+    rules = {name: partial(_in_one_place, rule) for name, rule in rules.items()} | lists.RULES
     if str(torch.__version__).startswith(("2.11.", "2.12.")):
-        take_over("aten.div.Tensor", _divide)
+        rules["aten.div.Tensor"] = _divide
+    return rules
 
 
-def _on_our_meshes(ours: Any, usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _on_our_meshes(
+    rule: Rule, _class: type, operator: Any, _types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
     leaves = (leaf for a in (*arguments, *keywords.values()) for leaf in (a if isinstance(a, list | tuple) else (a,)))
-    first = next(leaf for leaf in leaves if isinstance(leaf, DTensor))
-    return (ours if is_ours(first.device_mesh) else usual)(operator, arguments, keywords)
+    if any(isinstance(leaf, DTensor) and is_ours(leaf.device_mesh) for leaf in leaves):
+        return rule(operator, *arguments, **keywords)
+    return NotImplemented
 
 
-def _on_lists(usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    name = operator.overloadpacket.__name__
-    if name.startswith("_fused") and name.endswith("_"):
-        return lists.by_placement(partial(lists.on_own_pieces, operator), *arguments, **keywords)
-    return lists.by_placement(lambda *own, **named: usual(operator, own, named), *arguments, **keywords)
-
-
-def _divide(usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """PyTorch 2.11 divides by each term of a pending sum, if that has more axes than the dividend. 2.13 does not."""
-    dividend, divisor = arguments
-    if isinstance(divisor, DTensor) and (sbp := without_terms(divisor.placements)) != divisor.placements:
-        divisor = wrap(piece_as(divisor, sbp), divisor.shape, divisor.device_mesh, sbp)
-    return usual(operator, (dividend, divisor), keywords)
-
-
-def _by_rule(rule: Any, usual: Any, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _in_one_place(rule: Rule, operator: Any, *arguments: Any, **keywords: Any) -> Any:
     tensors = [argument for argument in (*arguments, *keywords.values()) if isinstance(argument, Tensor)]
     first = next(tensor for tensor in tensors if isinstance(tensor, DTensor))
     for tensor in tensors:
@@ -73,18 +67,14 @@ def _by_rule(rule: Any, usual: Any, operator: Any, arguments: tuple[Any, ...], k
                 f"{operator.overloadpacket} got tensors on {placement.of(first)} and on {placement.of(tensor)}; "
                 "move one with to_global(tensor, placement)"
             )
-    result = rule(operator, *arguments, **keywords)
-    return usual(operator, arguments, keywords) if result is NotImplemented else result
+    return rule(operator, *arguments, **keywords)
 
 
-def _as_dtensor_would(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Python can only reach DTensor's own rules by stepping aside."""
-    handlers = torch_internals.global_operator_handlers()
-    ours = handlers.pop(operator)
-    try:
-        return operator(*arguments, **keywords)
-    finally:
-        handlers[operator] = ours
+def _divide(operator: Any, dividend: Any, divisor: Any) -> Any:
+    """PyTorch 2.11 divides by each term of a pending sum, if that has more axes than the dividend. 2.13 does not."""
+    if isinstance(divisor, DTensor) and (sbp := without_terms(divisor.placements)) != divisor.placements:
+        return operator(dividend, wrap(piece_as(divisor, sbp), divisor.shape, divisor.device_mesh, sbp))
+    return NotImplemented
 
 
 def _item(operator: Any, tensor: DTensor) -> Any:
@@ -105,3 +95,7 @@ def _fill(_: Any, tensor: DTensor, value: Any) -> DTensor:
     is_later_term = any(index and each == partial_sum for index, each in place)
     piece_as(tensor, tensor.placements).fill_(0 if is_later_term else value)
     return tensor
+
+
+_unregistered = _rules()
+_registering = threading.Lock()

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,6 +18,9 @@ from fuseline.settings import read_settings
 
 Item = TypeVar("Item")
 
+on_start: list[Callable[[], None]] = []
+"""What global tensors need of the process, and a mere import must not do to it. Each `start` calls them."""
+
 
 def timeout() -> timedelta:
     return timedelta(seconds=read_settings().timeout)
@@ -25,6 +28,8 @@ def timeout() -> timedelta:
 
 def start() -> None:
     """Joins the ranks that `torchrun` started, or makes a world of one. A group that the user started is kept."""
+    for prepare in on_start:
+        prepare()
     if distributed.is_initialized():
         return
     has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
