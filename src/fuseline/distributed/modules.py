@@ -1,26 +1,23 @@
 """Converts a module's parameters, gradients and buffers in place, and adapts the few layers that need it."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fuseline import torch_internals
+from fuseline.distributed import optimizers
 from fuseline.distributed.batches import Batch
-from fuseline.distributed.gradients import settle, sum_gradient_after_backward
+from fuseline.distributed.gradients import sum_gradient_after_backward
 from fuseline.distributed.pieces import axis_order, dense_strides
-from fuseline.distributed.placements import is_member, is_ours
+from fuseline.distributed.placements import is_member
 
 _INSTANCE_NORMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 """With the number of axes of a batch."""
-_replaced = WeakIdKeyDictionary()
-"""For each parameter that a conversion took out of its module, its name."""
 
 
 def convert_state(modules: Sequence[nn.Module], convert: Callable[[list[tuple[str, Tensor]]], list[Tensor]]) -> None:
@@ -45,8 +42,7 @@ def convert_state(modules: Sequence[nn.Module], convert: Callable[[list[tuple[st
             new.grad = converted.get(id(old.grad))
             if isinstance(new, DTensor):
                 sum_gradient_after_backward(new)
-            _replaced[old] = name
-            _watch_optimizers()
+            optimizers.note_replaced(old, name)
     for layer, key, _, tensor in slots:
         setattr(layer, key, converted[id(tensor)])
 
@@ -54,31 +50,17 @@ def convert_state(modules: Sequence[nn.Module], convert: Callable[[list[tuple[st
 def _require_convertible(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ValueError(f"to_global: {name} has no values yet; run or load the module first")
-    if tensor in _replaced:
+    if (earlier := optimizers.replaced_name(tensor)) is not None:
         raise ValueError(
-            f"to_global: {name} is tied to {_replaced[tensor]} of a module that was converted before; "
+            f"to_global: {name} is tied to {earlier} of a module that was converted before; "
             "pass both modules in one call, as a list"
         )
 
 
-@cache
-def _watch_optimizers() -> None:
-    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        # A deep copy or a cast of a parameter has lost its hooks.
-        settle(p for p in parameters if isinstance(p, DTensor) and is_ours(p.device_mesh))
-        for parameter in parameters:
-            if parameter in _replaced and parameter.grad is None:
-                raise RuntimeError(
-                    f"this optimizer would train nothing, because to_global or to_local has replaced "
-                    f"{_replaced[parameter]}; build the optimizer after that call"
-                )
-
-    register_optimizer_step_pre_hook(before_step)
-
-
 def adapt_layers(module: nn.Module, per_rank_statistics: bool | None) -> None:
     for layer in module.modules():
+        if list(layer.parameters(recurse=False)):
+            optimizers.watch(layer)
         if isinstance(layer, tuple(_INSTANCE_NORMS)):
             if type(layer) in _INSTANCE_NORMS and not layer.track_running_stats:
                 _replace_forward(layer, _instance_norm)
@@ -93,6 +75,7 @@ def adapt_layers(module: nn.Module, per_rank_statistics: bool | None) -> None:
 
 def restore_layers(module: nn.Module) -> None:
     for layer in module.modules():
+        optimizers.stop_watching(layer)
         _replace_forward(layer, None)
 
 
