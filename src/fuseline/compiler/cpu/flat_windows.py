@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from math import gcd
-from operator import mul
+from operator import mul, or_
 
 from fuseline.compiler.cpu.code import INDEX, Index, Register, Type, dot
 from fuseline.compiler.cpu.staging import Place, Side
@@ -48,7 +48,13 @@ class FlatWindows:
         best = max(reversed(range(len(shortest))), key=shortest.__getitem__)
         # The phases of a transposed convolution can have windows that are each long along another axis.
         for axis in [best] if shortest[best] > 1 else self._like_next:
-            with self._each_pair(axis, shortest) as pair, self.when_equal(*pair):
+            with self._each_probe(axis, shortest) as position, ExitStack() as conditions:
+                voxel = dot(position, self._steps)
+                conditions.enter_context(self.when_equal(self._voxel(voxel), self._voxel(voxel + self._to_next(axis))))
+                # In a scan of whole numbers, some pair of nearly every box is equal by chance.
+                for across, length in enumerate(shortest):
+                    if across != axis and length > 1:
+                        conditions.enter_context(self.task.when(self._is_like_a_neighbour(position, across)))
                 found.set(1)
         return found.get() > 0
 
@@ -92,7 +98,8 @@ class FlatWindows:
             yield
 
     @contextmanager
-    def _each_pair(self, along: int, lengths: Sequence[int]) -> Iterator[tuple[Register, Register]]:
+    def _each_probe(self, along: int, lengths: Sequence[int]) -> Iterator[list[Index]]:
+        """The staged positions of the pairs' first voxels."""
         task, inputs = self.task, self.inputs
         with ExitStack() as loops:
             position = []
@@ -104,8 +111,15 @@ class FlatWindows:
                     step = max(length - 1, 1)
                     first, stop = start // step * step + (step - 1), stop - self._gaps[axis]
                 position.append(loops.enter_context(task.loop(first - origin, stop - origin, step)))
-            voxel = dot(position, self._steps)
-            yield self._voxel(voxel), self._voxel(voxel + self._to_next(along))
+            yield position
+
+    def _is_like_a_neighbour(self, position: Sequence[Index], axis: int) -> Register:
+        """In its first vector of channels. A probe always has a voxel before it, but not always one after."""
+        task, voxel, step = self.task, dot(position, self._steps), self._steps[axis]
+        has_next = task.coerce(INDEX, position[axis] + 1) < self.inputs.extents(self.place.cells)[0][axis]
+        after = task.select(has_next, task.coerce(INDEX, voxel + step), voxel - step)
+        neighbours = [self._voxel(voxel - step), self._voxel(after)]
+        return reduce(or_, self._equal(self._voxel(voxel), neighbours, range(min(task.lanes, self.channels))))
 
     def _mark(self, lengths: Sequence[Index]) -> None:
         """Grows a window from each voxel, an axis at a time. It is flat if its slices are, and their corners equal."""
