@@ -14,7 +14,7 @@ from torch.nn import functional
 import fuseline
 from fuseline.compiler import driver
 from fuseline.compiler.runner import recording
-from fuseline.ir.kernels import Correlate
+from fuseline.ir.kernels import Correlate, Remap
 from fuseline.perf.schedule import spaces
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
@@ -82,6 +82,10 @@ def assert_equal_within(layer, result, region):
         values = result.movedim(1, -1)[index][wanted[index]]
         assert torch.equal(values, values[:1].expand_as(values)), f"phases {phases}"
     return int(wanted.sum())
+
+
+def assert_uniform(result):
+    assert torch.equal(result, result[:1, :, :1, :1, :1].expand_as(result))
 
 
 def constants(channels, rank):
@@ -166,7 +170,19 @@ def test_a_single_slice_is_constant_though_each_window_reaches_into_the_padding(
     layer, x = nn.Conv3d(7, 17, 3, padding=(1, 0, 0)), constants(7, 3).expand(2, 7, 1, 11, 13).contiguous()
     (result,) = compiled_results(layer, x, random=random)
     assert_close(result, in_float64(layer, x))
-    assert torch.equal(result, result[:1, :, :, :1, :1].expand_as(result))
+    assert_uniform(result)
+
+
+@settings(max_examples=3)
+@given(random=strategies.randoms())
+def test_a_single_window_is_found_anywhere_in_a_volume(random):
+    layer, places = nn.Conv3d(1, 7, 3), list(product(range(5), range(6), range(7)))
+    region = torch.zeros(len(places), 7, 8, 9, dtype=torch.bool)
+    for sample, corner in enumerate(places):
+        region[(sample, *(slice(first, first + 3) for first in corner))] = True
+    x = torch.where(region, AIR, 300 * torch.randn(region.shape))[:, None]
+    (result,) = compiled_results(layer, x, random=random)
+    assert assert_equal_within(layer, result, region) == len(places)
 
 
 def test_more_constants_than_are_remembered():
@@ -194,9 +210,49 @@ def test_three_norms_leave_air_uniform(norm, training):
         x[1] = 300 * torch.randn_like(x[1])
     with torch.set_grad_enabled(training):
         (result,) = compiled_results(model, x, winograd_layers=3)
-    assert torch.equal(result[0], result[0, :, :1, :1, :1].expand_as(result[0]))
+    assert_uniform(result[:1])
     assert_close(result[0], in_float64(model, x)[0])
     assert_close(result[1], in_float64(model, x)[1])
+
+
+def test_air_stays_uniform_under_frozen_weights():
+    model, x = three_norms("instance").eval(), torch.full((1, 1, 15, 17, 22), AIR)
+    expected = in_float64(model, x)
+    with any_winograd(), recording() as events:
+        results = [fuseline.compile(model, freeze=True)(x), model(x)]
+    assert sum(max(kernel.schedule.tile) > 1 for kernel in Ran(events).kernels(Correlate)) == 6
+    for result in results:
+        assert_uniform(result)
+        assert_close(result, expected)
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize("groups", [1, 3, 21])
+def test_direct_convolutions_keep_a_constant(groups, target, monkeypatch):
+    monkeypatch.setenv("FUSELINE_DIRECT", "1")
+    layer, x = nn.Conv3d(21, 21, 3, groups=groups), constants(21, 3).expand(2, 21, 7, 10, 19).contiguous()
+    with on_target(target), recording() as events:
+        result = fuseline.compile(copy.deepcopy(layer))(x)
+    assert [kernel.schedule.tile for kernel in Ran(events).kernels(Correlate)] == [(1, 1, 1)]
+    assert_uniform(result)
+    assert_close(result, in_float64(layer, x))
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize(
+    ("extent", "size"),
+    [((5, 7, 9), (10, 14, 18)), ((5, 9, 7), (13, 4, 19)), ((7, 9), (22, 31)), ((11,), (50,))],
+    ids=str,
+)
+def test_linear_interpolation_gives_a_constant_back(extent, size, align_corners):
+    layer = nn.Upsample(size, mode=["linear", "bilinear", "trilinear"][len(size) - 1], align_corners=align_corners)
+    values = constants(131, len(size))
+    x = torch.stack([values.expand(131, *extent), torch.randn(131, *extent)])
+    with recording() as events:
+        result = fuseline.compile(copy.deepcopy(layer))(x)
+    assert Ran(events).kernels(Remap)
+    assert torch.equal(result[0], values.expand_as(result[0]))
+    assert_close(result[1], in_float64(layer, x)[1])
 
 
 def test_air_stays_uniform_around_a_faint_speck():
