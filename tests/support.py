@@ -3,6 +3,7 @@
 import copy
 import operator
 import os
+import warnings
 from dataclasses import dataclass
 from unittest import mock
 
@@ -197,3 +198,26 @@ def same_layout(first, second):
 
 def channels_last(x):
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def assert_same_use(model, use, tolerance=TOLERANCE):
+    """`use` takes a model and a function for random tensors. What it returns must be as in float64, Nones included."""
+
+    def outcome(network, dtype):
+        generator = torch.Generator().manual_seed(0)
+        torch.manual_seed(1)
+        return tree_leaves(use(network, lambda *shape: torch.randn(shape, generator=generator).to(dtype)))
+
+    expected = outcome(copy.deepcopy(model).double(), torch.float64)
+    with recording() as events, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Fuseline")
+        results = outcome(fuseline.compile(model), torch.float32)
+    assert [result is None for result in results] == [wanted is None for wanted in expected]
+    for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        if wanted is not None:
+            assert_close(result, wanted.double(), f"result {index}", tolerance)
+    return Ran(events)
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]

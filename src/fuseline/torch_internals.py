@@ -9,6 +9,7 @@ import os
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ _TRACER_NEEDS = """
     _dynamo.optimize _dynamo.run _dynamo.eval_frame.skip_code _dynamo.exc.TorchRuntimeError
     _dynamo.config.recompile_limit _dynamo.config.skip_nnmodule_hook_guards _dynamo.config.optimize_ddp
     _dynamo.config.use_recursive_dict_tags_for_guards _dynamo.config.skip_tensor_guards_with_matching_dict_tags
-    _dynamo.convert_frame.compile_lock _dynamo.convert_frame.log _dynamo.trace_rules.get_torch_obj_rule_map
+    _dynamo.convert_frame.compile_lock _dynamo.trace_rules.get_torch_obj_rule_map
     _dynamo.variables.UserFunctionVariable _jit_internal _ops.OpOverload _unpack_dual _C._set_grad_enabled
     _functorch.aot_autograd.aot_function _functorch._aot_autograd.functional_utils.has_data_mutation
     _library.fake_class_registry.FakeScriptObject nn.modules.module._has_any_global_hook
@@ -202,15 +203,14 @@ def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager
 @contextmanager
 def _tracer_settings(attempt: Attempt) -> Iterator[None]:
     from torch._dynamo import config
-    from torch._dynamo.convert_frame import log
     from torch._dynamo.trace_rules import get_torch_obj_rule_map
     from torch._dynamo.variables import UserFunctionVariable
 
     def note_limit(record: logging.LogRecord) -> bool:
-        """Dynamo only says so in its log, and advises a setting that is overridden here."""
+        """Dynamo only says so in its log. Its advice there, as on `item`, is for settings that would not help."""
         reached = str(record.msg).startswith("torch._dynamo hit config.")
         attempt.reached_limit |= reached
-        return not reached
+        return not reached and "Graph break from `Tensor.item()`" not in str(record.msg)
 
     # MONAI calls `torch.jit.isinstance` between layers, where Dynamo would break the graph.
     helpers = [getattr(torch._jit_internal, name, None) for name in ("_isinstance", "get_origin", "check_args_exist")]
@@ -225,12 +225,15 @@ def _tracer_settings(attempt: Attempt) -> Iterator[None]:
         # Dynamo would cut the graph at each of DistributedDataParallel's buckets, and with it our fusions.
         optimize_ddp=False,
     )
-    log.addFilter(note_limit)
+    logs = [logging.getLogger(f"torch._dynamo.{name}") for name in ("convert_frame", "variables.tensor")]
+    for log in logs:
+        log.addFilter(note_limit)
     try:
         with settings, _set(get_torch_obj_rule_map(), rules):
             yield
     finally:
-        log.removeFilter(note_limit)
+        for log in logs:
+            log.removeFilter(note_limit)
 
 
 def with_known_traces(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -419,11 +422,11 @@ def global_tensor(piece: torch.Tensor, mesh: Any, sbp: Any, shape: Sequence[int]
     return DTensor(piece, spec, requires_grad=False)
 
 
-def global_operator_handlers() -> dict[Any, Any]:
-    """DTensor calls these, with (operator, arguments, keywords), in place of its own rules."""
-    from torch.distributed.tensor import DTensor
-
-    return DTensor._op_dispatcher._custom_op_handlers
+def is_any_optimizer_stepping() -> bool:
+    """On any thread. The wrapper that is looked for walks the table of hooks, and then takes the step."""
+    wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code is wrapper for stack in stacks for frame, _ in stack)
 
 
 def operator_names() -> list[str]:

@@ -69,8 +69,9 @@ def test_offsets_beyond_32_bits(axis):
     x = torch.frombuffer(memory, dtype=torch.float32).as_strided(dense.shape, strides).copy_(dense)
     model = Function(lambda self, x: (self.layer(x), x * 2), layer=nn.Conv3d(3, 8, 3, padding=1))
     reference = copy.deepcopy(model).double()
+    # `fuseline.compile` would copy the input into a usual layout.
     with recording() as events:
-        results, expected = fuseline.compile(model)(x), reference(dense.double())
+        results, expected = torch.compile(model, backend="fuseline")(x), reference(dense.double())
         results[0].square().sum().backward()
     expected[0].square().sum().backward()
     launches = [event.instruction for event in events if hasattr(event.instruction, "kernel")]

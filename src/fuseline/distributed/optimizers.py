@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fuseline.distributed import private
+from fuseline import torch_internals
 from fuseline.distributed.gradients import settle
 from fuseline.distributed.placements import is_ours
 
@@ -68,7 +68,7 @@ def _remove_after(owner: object, hook: RemovableHandle) -> None:
 
 def _remove(hook: RemovableHandle) -> None:
     # The last holder may die at any moment, and a step raises an error if the table of hooks changes under it.
-    if private.is_any_optimizer_stepping():
+    if torch_internals.is_any_optimizer_stepping():
         _remove_after(_Garbage(), hook)
     else:
         hook.remove()

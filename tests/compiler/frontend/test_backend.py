@@ -148,13 +148,6 @@ def test_saved_tensors_that_come_back_in_another_layout():
     torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected, rtol=0, atol=0)
 
 
-def test_double_backward_fails_clearly():
-    x = torch.randn(2, 3, 8, 8, requires_grad=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        (gradient,) = torch.autograd.grad(fuseline.compile(block())(x).square().sum(), x, create_graph=True)
-        gradient.square().sum().backward()
-
-
 @pytest.mark.parametrize(
     "change", [lambda m, x: m[1].bias.data.add_(1), lambda m, x: m[1].bias.sub_(1), lambda m, x: m.train()(x)]
 )
@@ -206,13 +199,6 @@ def test_a_graph_that_autograd_cannot_trace_runs_in_pytorch_with_a_warning():
     expected = copy.deepcopy(model)(x)
     with pytest.warns(UserWarning, match="AOTAutograd cannot trace it"):
         torch.testing.assert_close(fuseline.compile(model)(x), expected)
-
-
-def test_batched_gradients_fail_clearly():
-    x = torch.randn(2, 3, 8, 8, requires_grad=True)
-    y = fuseline.compile(block())(x)
-    with pytest.raises(RuntimeError, match="one at a time"):
-        torch.autograd.grad(y, x, torch.randn(4, *y.shape), is_grads_batched=True)
 
 
 def test_a_tensor_on_another_device_leaves_the_cpus_work_to_our_kernels():

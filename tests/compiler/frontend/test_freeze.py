@@ -61,6 +61,18 @@ def test_weights_are_packed_once_and_again_after_each_kind_of_change(tmp_path):
         assert (packs(model), packs(model)) == (2, 0)
 
 
+@pytest.mark.parametrize("kept", [slice(1, None), slice(-1, None), slice(0)], ids=["most", "the last", "none"])
+def test_a_change_to_the_whole_of_a_pruned_weight_is_seen(kept):
+    model = network()
+    weight = model[0].weight.data
+    mask = torch.zeros_like(weight)
+    mask[kept, 2, 1, 1:] = 1
+    weight *= mask
+    packs(fuseline.compile(model, freeze=True))
+    weight.mul_(2) if weight.any() else weight.add_(1)
+    assert (packs(model), packs(model)) == (2, 0)
+
+
 def test_replaced_weights_are_let_go():
     model = fuseline.compile(network(), freeze=True)
     packs(model)
@@ -93,7 +105,6 @@ class Broken(nn.Conv2d):
         return torch.conv2d(x, self.weight, self.bias, padding=1)
 
 
-@pytest.mark.filterwarnings("ignore:Fuseline saw")
 def test_layers_that_share_a_trace_keep_their_own_weights():
     model = fuseline.compile(nn.Sequential(*(Broken(3, 3, 3) for _ in range(3))).eval(), freeze=True)
     assert (packs(model), packs(model)) == (3, 0)

@@ -120,12 +120,6 @@ def test_a_tensor_subclass_goes_in_and_comes_out(x):
     assert torch.equal(gradients[0][0], gradients[1][0])
 
 
-def test_layers_that_a_graph_break_leaves_eager_are_reported(x):
-    model = fuseline.compile(nn.Sequential(nn.Conv2d(3, 5, 3), Function(lambda _, x: torch._dynamo.graph_break() or x)))
-    with pytest.warns(UserWarning, match="saw 0 of the 1 convolutions"):
-        model(x)
-
-
 def test_what_cannot_be_compiled_in_place_is_refused():
     with pytest.raises(TypeError, match=r"got builtin_function_or_method.*torch\.compile"):
         fuseline.compile(torch.relu)

@@ -14,6 +14,7 @@ from fuseline.compiler.frontend.substitutions import Substituting
 from fuseline.compiler.runner import recording
 
 EVERY_SAMPLE, SAMPLES = bool(os.environ.get("FULL_SAMPLES")), 4
+pytestmark = [pytest.mark.slow] * EVERY_SAMPLE
 FUNCTIONAL = """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm group_norm instance_norm
     relu relu6 leaky_relu prelu hardtanh hardsigmoid hardswish silu gelu elu selu

@@ -106,7 +106,9 @@ class Model(nn.Module):
             self.layers.append(layer.requires_grad_(random.random() < 0.85))
             self.steps.append((step, known - 1 if random.random() < 0.7 else 0, random.randrange(known)))
         values = range(2, 2 + len(self.steps))
-        self.results = [(random.choice(RESULTS), v) for v in (values[-1], *random.choices(values, k=random.randint(0, 2)))]
+        self.results = [
+            (random.choice(RESULTS), v) for v in (values[-1], *random.choices(values, k=random.randint(0, 2)))
+        ]
         self.logged = [(random.choice(FOR_LOGGING), v) for v in random.choices(values, k=random.randint(0, 1))]
         self.writes_to_input = random.random() < 0.2
 
@@ -129,7 +131,7 @@ def inputs_from(source, random):
     return (whole[:2],) * 2 if kind == "same" else (whole[:2], whole[1:3] if kind == "overlapping" else whole[2:])
 
 
-def add_hook(model, random, kept):
+def add_hook(model, random, kept, penalizes):
     plain = [layer for layer, (step, *_) in zip(model.layers, model.steps, strict=True) if step is not checkpointed]
     layers = [module for layer in plain for module in layer.modules()]
     hooks = [
@@ -138,7 +140,7 @@ def add_hook(model, random, kept):
         lambda _, inputs, __: kept.append(inputs[0]),
         lambda _, __, output: output * 2,
         lambda _, __, output: (output.register_hook(torch.neg) if output.requires_grad else None) and None,
-    ]
+    ][: 4 if penalizes else 5]
     if layers:
         random.choice(layers).register_forward_hook(random.choice(hooks))
 
@@ -148,10 +150,12 @@ def use(model, seed, dtype):
     random, seen, kept = Random(seed), {}, []
     torch.manual_seed(seed)
     source_learns = random.random() < 0.6
+    # What a second derivative leaves at a feature map depends on which formulas autograd has, so that is not looked at.
+    penalizes = source_learns and random.random() < 0.3
     model.train(random.random() < 0.8)
     for call in range(random.randint(1, 3)):
         if random.random() < 0.4:
-            add_hook(model, random, kept)
+            add_hook(model, random, kept, penalizes)
         kept.clear()
         source = torch.randn(2 * SHAPE[0], *SHAPE[1:]).to(dtype).requires_grad_(source_learns)
         with torch.set_grad_enabled(random.random() < 0.9):
@@ -162,14 +166,16 @@ def use(model, seed, dtype):
         for tensor in learning:
             tensor.retain_grad()
         for remaining in range(random.choice([1, 1, 2]) if learning else 0)[::-1]:
-            loss = sum((t * random_like(t)).tanh().sum() for t in random.sample(learning, random.randint(1, len(learning))))
-            if source_learns and random.random() < 0.2:
+            loss = sum(
+                (t * random_like(t)).tanh().sum() for t in random.sample(learning, random.randint(1, len(learning)))
+            )
+            if penalizes and random.random() < 0.7:
                 (slope,) = torch.autograd.grad(loss, source, create_graph=True, materialize_grads=True)
                 loss = loss + slope.square().mean()
             loss.backward(retain_graph=bool(remaining))
         tensors |= {
             "logged": logged,
-            "gradient of a result": [tensor.grad for tensor in learning],
+            "gradient of a result": [] if penalizes else [tensor.grad for tensor in learning],
             "gradient of a leaf": [leaf.grad for leaf in (source, *model.parameters())],
             "buffer": list(model.buffers()),
             "next random number": [torch.rand(1)],
@@ -199,7 +205,10 @@ def test_a_random_use(seed, request):
         request.getfixturevalue("unforced")
     torch.manual_seed(seed)
     model = randomized(Model(Random(-seed)))
-    exact, eager = use(copy.deepcopy(model).double(), seed, torch.float64), use(copy.deepcopy(model), seed, torch.float32)
+    exact, eager = (
+        use(copy.deepcopy(model).double(), seed, torch.float64),
+        use(copy.deepcopy(model), seed, torch.float32),
+    )
     ours = use(fuseline.compile(model), seed, torch.float32)
     assert ours.keys() == exact.keys()
     for name, wanted in exact.items():

@@ -49,7 +49,7 @@ def _compile(module: fx.GraphModule, frozen: bool) -> Callable[..., Any]:
     checkpoints = {}
     for node in filter(torch_internals.is_checkpoint, module.graph.nodes):
         if any(result.requires_grad for result in tensors_of([node])):
-            region = _compile(operator.attrgetter(node.args[0].target)(module), frozen=False)  
+            region = _compile(operator.attrgetter(node.args[0].target)(module), frozen=False)
             # Backward may be called from a function that Dynamo is watching.
             checkpoints[node] = Checkpointed(node, torch.compiler.disable(region))
     return cut(module, partial(Piece, frozen=frozen), checkpoints)
