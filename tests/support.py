@@ -23,7 +23,7 @@ from fuseline.perf.schedule import spaces
 
 TOLERANCE = 2e-5
 # Operators that compute nothing, or only count batches.
-BOOKKEEPING = ("a view", "torch.int64")
+BOOKKEEPING = ("a view", "torch.int64", "got no gradient")
 ACTIVATIONS = (torch.relu, torch.relu_, functional.relu, functional.leaky_relu)
 
 channel_counts = strategies.sampled_from([1, 3, 7, 17, 16, 24, 32, 40])
@@ -155,7 +155,8 @@ def assert_matches_float64(model, *inputs, fallbacks=(), check_strides=True):
     tolerance = max(TOLERANCE, 2 * torch.finfo(inputs[0].dtype).eps)
     with WithSigns(signs, tolerance):
         expected = tree_leaves(reference(*exact))
-    with recording() as events:
+    # The kernels are to meet the inputs' own strides, as they do in the middle of a model.
+    with recording() as events, mock.patch("fuseline.compiler.frontend.inputs.is_unusual", lambda _: False):
         outputs = tree_leaves(fuseline.compile(model)(*ours))
         gradients = [torch.randn_like(output) for output in outputs]
         torch.autograd.backward(outputs, gradients)

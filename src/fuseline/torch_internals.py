@@ -46,8 +46,8 @@ _LAYERS_NEED = """
 """
 _TRACER_NEEDS = """
     _C.DisableTorchFunction _C._EnableTorchFunction _C._current_graph_task_id _C._has_storage _C._nn.pad
-    _C._functorch.is_legacy_batchedtensor _C._dynamo.eval_frame.reset_code _guards.TracingContext _guards.tracing
-    _dynamo.optimize _dynamo.run _dynamo.eval_frame.skip_code _dynamo.exc.TorchRuntimeError
+    _C._functorch.is_legacy_batchedtensor _C._dynamo.eval_frame.reset_code _guards.TracingContext.try_get
+    _guards.tracing _dynamo.optimize _dynamo.run _dynamo.eval_frame.skip_code _dynamo.exc.TorchRuntimeError
     _dynamo.config.recompile_limit _dynamo.config.skip_nnmodule_hook_guards _dynamo.config.optimize_ddp
     _dynamo.config.use_recursive_dict_tags_for_guards _dynamo.config.skip_tensor_guards_with_matching_dict_tags
     _dynamo.convert_frame.compile_lock _dynamo.trace_rules.get_torch_obj_rule_map
@@ -293,9 +293,9 @@ def layer_name(node: fx.Node) -> str:
     if not stack:
         return ""
     path = list(stack.values())[-1][0]
-    # Dynamo writes L['model'].body.0, with _modules['a name'] for a name that is no identifier.
+    # Dynamo writes L['model'].body.0, with _modules['a name'] or getattr(..., 'a name') for some names.
     _, _, inner = str(path).partition("]")
-    quoted = r"""(?:\._modules)?\[('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\d+)\]"""
+    quoted = r"""(?:(?:\._modules)?\[|, )('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\d+)[])]"""
     return re.sub(quoted, lambda found: f".{ast.literal_eval(found[1])}", inner).removeprefix(".")
 
 

@@ -28,7 +28,7 @@ def test_the_output_uses_the_biased_variance_and_the_running_one_the_unbiased(fu
     assert layer.running_var.item() == pytest.approx(1.1)
 
 
-@pytest.mark.parametrize("whole_graph", [False, True])
+@pytest.mark.parametrize("whole_graph", [pytest.param(False, marks=pytest.mark.without_kernels), True])
 def test_momentum_none_keeps_a_cumulative_average_when_compiled(whole_graph):
     # PyTorch's own layer breaks the graph, so only ours can be asked for a whole one.
     layer = (FusedBatchNorm1d if whole_graph else nn.BatchNorm1d)(1, momentum=None)

@@ -15,6 +15,7 @@ from fuseline.compiler.frontend.shapes_only import capture_graph
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.perf.machine import TARGETS, Machine
 
+pytestmark = pytest.mark.without_kernels
 HOSTS = {
     "avx512": Host("x86_64-unknown-linux-gnu", "skylake-avx512", "", ()),
     "avx2": Host("x86_64-unknown-linux-gnu", "haswell", "", ()),

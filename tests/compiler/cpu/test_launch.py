@@ -39,6 +39,7 @@ print(result.tolist(), model[0].weight.grad.tolist())
 """
 
 
+@pytest.mark.without_kernels
 def test_training_needs_no_compiler_on_the_path_and_a_warm_cache_gives_the_same_bits(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX")}
     environment |= {"PATH": str(tmp_path), "FUSELINE_CACHE": str(tmp_path / "cache")}
@@ -84,6 +85,7 @@ def test_several_python_threads_share_a_model():
         ("win32", "Library/bin/torch_cpu.dll"),
     ],
 )
+@pytest.mark.without_kernels
 def test_pytorchs_library_is_found_in_each_layout(tmp_path, system, path):
     library = tmp_path / path
     library.parent.mkdir(parents=True)
@@ -109,6 +111,7 @@ fuseline.empty_cache()
 """
 
 
+@pytest.mark.without_kernels
 def test_without_llvmlite_everything_runs_on_pytorch_with_one_warning():
     result = subprocess.run([sys.executable, "-c", WITHOUT_LLVMLITE], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -125,6 +128,7 @@ def test_without_llvmlite_everything_runs_on_pytorch_with_one_warning():
     ],
     ids=["memory", "llvmlite", "library", "symbol"],
 )
+@pytest.mark.without_kernels
 def test_where_kernels_cannot_start_everything_runs_on_pytorch_with_one_warning(monkeypatch, owner, name, error):
     jit.start()
     monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))

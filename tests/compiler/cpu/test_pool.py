@@ -7,6 +7,7 @@ import torch
 
 from fuseline.compiler.cpu.pool import Pool
 
+pytestmark = pytest.mark.without_kernels
 MEGABYTE = 1 << 20
 
 

@@ -7,6 +7,8 @@ import pytest
 from fuseline.compiler.cpu.winograd import sum_of_taps, transforms
 from fuseline.ir.tiling import Axis, cut, winograd_tiles
 
+pytestmark = pytest.mark.without_kernels
+
 
 @pytest.mark.parametrize(("stride", "spread"), [(1, 1), (2, 1), (1, 2)])
 @pytest.mark.parametrize("taps", range(3, 12))

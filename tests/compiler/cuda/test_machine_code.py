@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("triton")
+pytestmark = [pytest.mark.without_kernels, pytest.mark.usefixtures("triton")]
 
 LAYOUTS = ("contiguous_format", "channels_last_3d")
 

@@ -154,6 +154,7 @@ def test_the_switch_leaves_cuda_tensors_to_pytorch(monkeypatch):
     assert not Ran(events).kernels() and "FUSELINE_CUDA" in Ran(events).fallbacks["graph"]
 
 
+@pytest.mark.without_kernels
 def test_pytorch_takes_over_with_a_warning_where_triton_fails(monkeypatch):
     def fail(*_):
         raise RuntimeError("a pass failed")

@@ -51,6 +51,7 @@ def test_operators_without_kernels_fall_back_between_ours(layout):
     assert len(ran.kernels(Correlate)) == 4
 
 
+@pytest.mark.without_kernels
 def test_other_dtypes_and_empty_batches_give_eagers_results():
     for model, x, reason in (
         (block().double(), torch.randn(2, 3, 6, 6).double(), "torch.float64"),
@@ -62,6 +63,7 @@ def test_other_dtypes_and_empty_batches_give_eagers_results():
         assert reason in Ran(events).fallbacks["aten.convolution"]
 
 
+@pytest.mark.without_kernels
 def test_a_graph_whose_shapes_depend_on_the_data_is_left_to_pytorch():
     x = torch.randn(4, 5, requires_grad=True)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), recording() as events:
@@ -190,6 +192,7 @@ def test_a_checkpointed_norm_under_symbolic_sizes():
     assert_close(result, model.double()(x.double()))
 
 
+@pytest.mark.without_kernels
 def test_a_graph_that_autograd_cannot_trace_runs_in_pytorch_with_a_warning():
     def forward(self, x):
         self.layer.weight.data = torch.renorm(self.layer.weight.data, 2, 0, 0.1)
@@ -208,11 +211,13 @@ def test_a_tensor_on_another_device_leaves_the_cpus_work_to_our_kernels():
     assert torch.equal(result, x * 2 + 1) and Ran(events).kernels() and list(Ran(events).fallbacks) == ["aten.add"]
 
 
+@pytest.mark.without_kernels
 def test_instance_norm_rejects_what_eager_rejects():
     with pytest.raises(RuntimeError, match="mixed dtype"):
         fuseline.compile(nn.InstanceNorm1d(5, affine=True, dtype=torch.float64))(torch.randn(2, 5, 7))
 
 
+@pytest.mark.without_kernels
 def test_a_transposed_convolution_with_no_output_raises_as_in_eager():
     with pytest.raises(RuntimeError, match="too small"):
         fuseline.compile(nn.Sequential(nn.ConvTranspose3d(1, 1, 2, padding=1), nn.Sigmoid()))(torch.ones(1, 1, 1, 1, 1))

@@ -142,7 +142,7 @@ def test_a_counter_in_forward_does_not_make_weights_be_packed_again():
     assert (packs(model), packs(model), model.calls) == (2, 0, 2)
 
 
-@pytest.mark.parametrize("off", ["0", "1"])
+@pytest.mark.parametrize("off", ["0", pytest.param("1", marks=pytest.mark.without_kernels)])
 def test_a_frozen_part_learns_nothing_in_a_compiled_parent_or_with_fuseline_off(off, monkeypatch):
     monkeypatch.setenv("FUSELINE_OFF", off)
     parent = fuseline.compile(nn.Sequential(fuseline.compile(network(), freeze=True), nn.Conv2d(5, 2, 1)))

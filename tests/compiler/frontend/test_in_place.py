@@ -120,6 +120,7 @@ def test_a_tensor_subclass_goes_in_and_comes_out(x):
     assert torch.equal(gradients[0][0], gradients[1][0])
 
 
+@pytest.mark.without_kernels
 def test_what_cannot_be_compiled_in_place_is_refused():
     with pytest.raises(TypeError, match=r"got builtin_function_or_method.*torch\.compile"):
         fuseline.compile(torch.relu)
@@ -131,6 +132,7 @@ def test_what_cannot_be_compiled_in_place_is_refused():
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 8, 9), (2, 3, 2, 2), (1, 3, 3, 3), (3, 8)])
+@pytest.mark.without_kernels
 def test_bad_input_fails_as_in_eager(shape):
     with pytest.raises((RuntimeError, ValueError)) as eager:
         small()(torch.randn(shape))
@@ -139,6 +141,7 @@ def test_bad_input_fails_as_in_eager(shape):
     assert (ours.type, str(ours.value)) == (eager.type, str(eager.value))
 
 
+@pytest.mark.without_kernels
 def test_a_model_that_only_the_tracer_rejects_runs_eagerly_once_with_a_warning():
     model = Function(lambda self, x: self.norm(x.transpose(1, 2)).view(2, -1), norm=nn.BatchNorm1d(3))
     x = torch.randn(2, 5, 3)

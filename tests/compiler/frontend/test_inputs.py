@@ -47,6 +47,11 @@ def test_a_view_gets_its_gradient_and_eagers_layout(view):
     assert_same_use(nn.Conv2d(3, 4, 3), use)
 
 
+def test_a_model_may_take_a_view_that_only_its_inputs_own_strides_allow():
+    model = Function(lambda self, x: self.layer(x.transpose(0, 2).view(10, 3, 6, 6)), layer=nn.Conv2d(3, 4, 3))
+    assert_same_use(model, lambda model, random: [model(random(5, 2, 3, 6, 6).transpose(0, 2)) for _ in range(2)])
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
 def test_what_the_model_changes_reaches_the_callers_tensors_and_containers(mode):
     def forward(self, skips, named):

@@ -26,6 +26,7 @@ def test_a_label_out_of_range_raises_as_in_eager():
     ],
     ids=["output padding", "wide window", "complex power"],
 )
+@pytest.mark.without_kernels
 def test_rare_forms_are_left_to_pytorch(layer, operator):
     model, x = layer(), torch.rand(2, 3, 140, requires_grad=True)
     x = x[:, :, None] if "pool" in operator else x
@@ -38,5 +39,6 @@ def test_rare_forms_are_left_to_pytorch(layer, operator):
     torch.testing.assert_close(torch.autograd.grad(result, x, gradient), torch.autograd.grad(expected, x, gradient))
 
 
+@pytest.mark.without_kernels
 def test_repeating_channels_zero_times_gives_an_empty_tensor():
     assert fuseline.compile(Function(lambda _, x: x.repeat(1, 0, 1)))(torch.randn(2, 3, 4)).shape == (2, 0, 4)

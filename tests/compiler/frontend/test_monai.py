@@ -17,7 +17,7 @@ def test_grad_cam(kind):
         camera = getattr(monai.visualize, kind)(model, "features.denseblock1.denselayer2.layers.conv2")
         return [camera.compute_map(random(1, 1, 24, 24, 24), class_idx=index) for index in (0, 1)]
 
-    model = monai.networks.nets.DenseNet(3, 1, 2, 8, 4, (2, 1), act="silu").eval()
+    model = monai.networks.nets.DenseNet(3, 1, 2, 8, 4, (2, 1), act="elu").eval()
     assert len(assert_same_use(model, use).kernels(CorrelateGradient)) == 2 * 8
 
 

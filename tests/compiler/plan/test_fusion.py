@@ -45,7 +45,8 @@ def test_backward_keeps_only_raw_convolution_outputs_and_recomputes_the_rest():
     x, saved = torch.randn(2, 16, 32, 32, 32).to(memory_format=torch.channels_last_3d), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         ran = run(nn.Sequential(*layers), x)
-    assert sum(tensor.numel() == x.numel() for tensor in saved) == 2  # The input, and the first layer's output.
+    # The input, and the first layer's output.
+    assert len({tensor.data_ptr() for tensor in saved if tensor.numel() == x.numel()}) == 2
     assert not field_sweeps(ran)
 
 

@@ -1,5 +1,6 @@
 from itertools import combinations, pairwise
 
+import pytest
 import torch
 from support import randomized
 
@@ -25,6 +26,7 @@ def plan(shape):
     return plan_graph(capture_graph(blocks(), shape, current_options()), current_options())
 
 
+@pytest.mark.without_kernels
 def test_counting_batches_does_not_cut_a_run_and_live_values_never_share_a_slot():
     small = plan((2, 8, 9, 9))
     assert len(small.forward.launches) < len(small.forward.instructions)
@@ -38,6 +40,7 @@ def test_counting_batches_does_not_cut_a_run_and_live_values_never_share_a_slot(
             assert all(first[-1] < second[0] or second[-1] < first[0] for first, second in combinations(uses, 2))
 
 
+@pytest.mark.without_kernels
 def test_backward_lets_go_of_large_activations_as_it_goes():
     steps = runs_of(plan((2, 8, 512, 512)).backward)
     large = [{value for value in run.inputs if value.stored_bytes >= 16 << 20} for run in steps]

@@ -20,7 +20,7 @@ from fuseline import torch_internals
 from fuseline.compiler.driver import has_no_kernels_at_all
 from fuseline.compiler.frontend import interrupts, notices
 from fuseline.compiler.frontend.backend import backend
-from fuseline.compiler.frontend.inputs import in_usual_layouts
+from fuseline.compiler.frontend.inputs import in_usual_layouts, is_unusual
 from fuseline.compiler.frontend.interpolation import Interpolating
 from fuseline.compiler.frozen import Freezer
 
@@ -42,6 +42,8 @@ class _State:
     is_lazy: bool = True
     is_untraceable: bool = False
     is_at_limit: bool = False
+    needs_own_layouts: bool = False
+    """It takes a `view` that only the strides of the caller's tensor allow."""
 
 
 @dataclass
@@ -89,7 +91,6 @@ def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bo
         interrupts.none_lost(),
         notices.gathering(type(module).__name__, state.told),
         _within(module, state) as outermost,
-        in_usual_layouts((arguments, keywords), leaves) as (arguments, keywords),
         Interpolating() if held else nullcontext(),
         state.freezer.calling(module) if freeze else nullcontext(),
     ):
@@ -97,14 +98,29 @@ def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bo
         if is_first and not outer:
             _tell_of_torchscript(module)
         state.is_lazy = state.is_lazy and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
-        if state.is_lazy or state.is_untraceable:
+        if state.is_lazy and is_first:
             # Dynamo would take back the random numbers that a lazy layer draws for its weights.
+            return _plain_throughout(outermost, module, arguments, keywords)
+        if state.is_lazy or state.is_untraceable:
             return plain(module, arguments, keywords)
-        try:
-            return _traced(module, state, freeze, len(arguments) == 1 and not keywords)(module, arguments, keywords)
-        except torch_internals.tracing_error() as error:
-            failure = error
-        return _after_failure(failure, module, state, outermost, arguments, keywords)
+        traced, given = _traced(module, state, freeze, len(arguments) == 1 and not keywords), (arguments, keywords)
+        while True:
+            try:
+                with in_usual_layouts(given, () if state.needs_own_layouts else leaves) as usual:
+                    return traced(module, *usual)
+            except torch_internals.tracing_error() as error:
+                failure = error
+            if state.needs_own_layouts or _has_partly_run(failure) or not any(map(is_unusual, leaves)):
+                return _after_failure(failure, module, state, outermost, arguments, keywords)
+            state.needs_own_layouts = True
+
+
+def _plain_throughout(outermost: _Outermost, module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
+    try:
+        outermost.runs_plainly = True
+        return plain(module, arguments, keywords)
+    finally:
+        outermost.runs_plainly = False
 
 
 def _is_subclassed(value: Any) -> bool:
@@ -201,6 +217,10 @@ def _tell_of_torchscript(model: nn.Module) -> None:
             notices.tell(f"{name} is TorchScript")
 
 
+def _has_partly_run(failure: Exception) -> bool:
+    return any(frame.f_code.co_name == plain.__name__ for frame, _ in traceback.walk_tb(failure.__traceback__))
+
+
 def _after_failure(
     failure: Exception,
     module: nn.Module,
@@ -210,12 +230,8 @@ def _after_failure(
     keywords: Keywords,
 ) -> Any:
     """The tracer buries the message under its own. Eager raises the error that the user's code knows."""
-    try:
-        outermost.runs_plainly = True
-        result = plain(module, arguments, keywords)
-    finally:
-        outermost.runs_plainly = False
-    if any(frame.f_code.co_name == plain.__name__ for frame, _ in traceback.walk_tb(failure.__traceback__)):
+    result = _plain_throughout(outermost, module, arguments, keywords)
+    if _has_partly_run(failure):
         # The part before a graph break has now run twice, so this result cannot be trusted.
         raise failure
     state.is_untraceable = True

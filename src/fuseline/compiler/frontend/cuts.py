@@ -103,7 +103,8 @@ def _split(nodes: list[fx.Node], facts: dict[fx.Node, _Facts], alone: set[fx.Nod
         if _origin(node) in alone:
             steps.append(node)
             continue
-        if not steps or isinstance(steps[-1], fx.Node) or (facts[node].learns and facts[node].reads & exposed):
+        follows_exposed = _origin(node) is node and facts[node].learns and facts[node].reads & exposed
+        if not steps or isinstance(steps[-1], fx.Node) or follows_exposed:
             steps.append([])
             exposed = set()
         steps[-1].append(node)

@@ -26,8 +26,8 @@ class Operator:
     compiled: Callable[..., Sequence[Tensor]]
     plain: Callable[..., Sequence[Tensor]]
     """The same, in PyTorch's own operators."""
-    written: Sequence[int]
-    """The positions of the inputs that it changes, none of which requires a gradient."""
+    state: Sequence[int]
+    """The positions of the inputs that may have changed by the time of backward. None requires a gradient."""
 
 
 def differentiable(operator: Operator) -> Callable[..., Sequence[Tensor]]:
@@ -52,7 +52,7 @@ class _Circumstances:
     """All beside its inputs that forward must find again to compute the same."""
 
     def __init__(self, operator: Operator, inputs: Sequence[Tensor]) -> None:
-        self.before = {position: inputs[position].clone() for position in operator.written}
+        self.before = {position: inputs[position].clone() for position in operator.state}
         self._grad_mode = torch.is_grad_enabled()
         self._devices, self._device_random = get_device_states(*inputs) if torch.cuda.is_initialized() else ([], [])
         self._random = torch.get_rng_state()

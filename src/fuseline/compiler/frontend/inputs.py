@@ -16,7 +16,7 @@ from fuseline import torch_internals
 def in_usual_layouts(inputs: Any, leaves: Sequence[Any]) -> Iterator[Any]:
     """Gives a nest like `inputs`, whose `leaves` these are. What the model writes to it reaches the caller's."""
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-    unusual = [tensor for tensor in tensors.values() if _is_unusual(tensor)]
+    unusual = [tensor for tensor in tensors.values() if is_unusual(tensor)]
     if not unusual:
         yield inputs
         return
@@ -48,7 +48,7 @@ def _swapped(nest: Any, replacements: dict[int, Tensor], containers: list[Any]) 
     return replacements.get(id(nest), nest)
 
 
-def _is_unusual(x: Tensor) -> bool:
+def is_unusual(x: object) -> bool:
     if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.is_quantized or not x.numel():
         return False
     # A copy must count its changes, which an inference tensor does not, and Dynamo tells the two kinds apart.

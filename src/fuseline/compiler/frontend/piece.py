@@ -62,7 +62,9 @@ class _Variant:
         compiled, learns = compile_function(self._traced, _stand_ins(tensors), frozen)
         if any(tensors[index].requires_grad for index in self._written):
             raise DeclinedError("it changes a tensor that requires a gradient, and does not return it")
-        self._run = differentiable(Operator(compiled, self._plain, self._written)) if learns else compiled
+        # Another piece may update a vector that this one only reads, as spectral norm's.
+        state = [i for i, x in enumerate(tensors) if i in self._written or (x.dim() <= 1 and not x.requires_grad)]
+        self._run = differentiable(Operator(compiled, self._plain, state)) if learns else compiled
         self._overlapping = _left_to_pytorch(module, "it changes a tensor that shares its memory with another")
 
     def __call__(self, *arguments: Any) -> Any:
@@ -85,6 +87,9 @@ class _Variant:
 
     def _traced(self, *tensors: Tensor) -> list[Tensor]:
         results = run_substituted(self._module, self._arguments(tensors)) or ()
+        others = [value for value in (*self._constants.values(), *results) if not isinstance(value, Tensor)]
+        if any(isinstance(leaf, Tensor) for leaf in torch_internals.tree_leaves(others)):
+            raise DeclinedError("it hands on a container of tensors")
         indices = {id(tensor): index for index, tensor in enumerate(tensors)}
         self._new = []
         for position, result in enumerate(results):
