@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from fused_batch_norm import LAYOUTS, compare
 
-from fuseline.compiler.driver import why_no_kernels
+from fuseline.frontends.pytorch.driver import why_no_kernels
 from fuseline.tools.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent

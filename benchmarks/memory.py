@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import fuseline
-from fuseline.compiler.cpu.pool import pool
+from fuseline.runtime.pool import pool
 from fuseline.tools.workloads import WORKLOADS, UNet3d
 
 UNET = WORKLOADS["unet3d"]

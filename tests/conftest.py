@@ -8,8 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from fuseline.compiler.cpu.pool import pool
-from fuseline.compiler.cpu.slots import assign_slots
+from fuseline.runtime.pool import pool
+from fuseline.runtime.slots import assign_slots
 
 # Shrinking would compile hundreds of kernels; HYPOTHESIS_EXAMPLES turns a run into a longer, random search.
 SEARCH = int(os.environ.get("HYPOTHESIS_EXAMPLES", "0"))
@@ -50,7 +50,7 @@ def _private_cache(tmp_path_factory):
         # Tests are of our kernels, also on shapes where PyTorch's would be chosen.
         patch.setenv("FUSELINE_FORCE", "1")
         # Other tests keep the other cores busy, so helper processes would only add their start.
-        patch.setattr("fuseline.compiler.cpu.helpers.MOST_HELPERS", 1)
+        patch.setattr("fuseline.codegen.cpu.helpers.MOST_HELPERS", 1)
         yield
 
 
@@ -121,9 +121,11 @@ def guarded_buffers(monkeypatch):
         return [[value] for slot in assign_slots(run) for value in slot]
 
     monkeypatch.setattr(pool, "empty", empty)
-    monkeypatch.setattr("fuseline.compiler.cpu.launch.assign_slots", unshared)
+    monkeypatch.setattr("fuseline.runtime.launch.assign_slots", unshared)
     if HAS_TRITON:
-        monkeypatch.setattr("fuseline.compiler.cuda.launch.empty", lambda v, on: empty(v.shape, v.strides, v.dtype, on))
+        monkeypatch.setattr(
+            "fuseline.frontends.pytorch.gpu_launch.empty", lambda v, on: empty(v.shape, v.strides, v.dtype, on)
+        )
     yield
     assert blocks, "no kernel ran"
     for block in blocks:

@@ -15,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import fuseline
-from fuseline.compiler import driver
-from fuseline.compiler.frontend.backend import backend
-from fuseline.compiler.runner import recording
+from fuseline.frontends.pytorch import driver
+from fuseline.frontends.pytorch.backend import backend
 from fuseline.ir.program import Fallback, Launch
 from fuseline.perf.schedule import spaces
+from fuseline.runtime.runner import recording
 
 TOLERANCE = 2e-5
 # Operators that compute nothing, or only count batches.
@@ -156,7 +156,7 @@ def assert_matches_float64(model, *inputs, fallbacks=(), check_strides=True):
     with WithSigns(signs, tolerance):
         expected = tree_leaves(reference(*exact))
     # The kernels are to meet the inputs' own strides, as they do in the middle of a model.
-    with recording() as events, mock.patch("fuseline.compiler.frontend.inputs.is_unusual", lambda _: False):
+    with recording() as events, mock.patch("fuseline.frontends.pytorch.inputs.is_unusual", lambda _: False):
         outputs = tree_leaves(fuseline.compile(model)(*ours))
         gradients = [torch.randn_like(output) for output in outputs]
         torch.autograd.backward(outputs, gradients)

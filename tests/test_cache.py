@@ -13,10 +13,10 @@ import pytest
 
 from fuseline import cache
 from fuseline.cache import cached
-from fuseline.compiler.cpu import launch
 from fuseline.ir.graph import AxisMap, Constant, Statistic
 from fuseline.ir.kernels import Merge
 from fuseline.perf.machine import TARGETS
+from fuseline.runtime import launch
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs owners, modes and fork")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import Ran
 
-from fuseline.compiler.runner import recording
+from fuseline.runtime.runner import recording
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,10 +11,10 @@ from torch import nn
 
 import fuseline
 from fuseline import settings
-from fuseline.compiler.driver import current_options
-from fuseline.compiler.frontend import limit
-from fuseline.compiler.runner import recording
+from fuseline.frontends.pytorch import limit
+from fuseline.frontends.pytorch.driver import current_options
 from fuseline.nn import FusedBatchNorm1d
+from fuseline.runtime.runner import recording
 
 
 @pytest.mark.parametrize(

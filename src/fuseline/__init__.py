@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from fuseline import nn, perf
-from fuseline.compiler.frontend.in_place import compile, uncompile
+from fuseline.frontends.pytorch.in_place import compile, uncompile
 from fuseline.tools.explain import explain
 from fuseline.tools.memory import empty_cache
 from fuseline.tools.predict import predict

@@ -33,7 +33,7 @@ _room_left: dict[Path, int] = {}
 
 def _digest_of_sources() -> bytes:
     """Installs from a repository share a version, though their generators differ."""
-    folders = (Path(__file__).parent / folder for folder in ("ir", "perf", "compiler/cpu"))
+    folders = (Path(__file__).parent / folder for folder in ("ir", "perf", "codegen/cpu"))
     return hashlib.sha256(b"".join(file.read_bytes() for f in folders for file in sorted(f.glob("*.py")))).digest()
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fuseline.compiler.runner import Runner
+from fuseline.runtime.runner import Runner
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,7 @@ from support import Function, Ran
 from torch.nn import functional
 
 import fuseline
-from fuseline.compiler.runner import recording
+from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("back_end", "guarded_buffers")
 

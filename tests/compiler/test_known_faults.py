@@ -12,10 +12,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fuseline
-from fuseline.compiler.cpu import launch
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.nn import FusedBatchNorm1d
+from fuseline.runtime import launch
+from fuseline.runtime.runner import recording
 
 
 @pytest.mark.parametrize("fused", [False, True])

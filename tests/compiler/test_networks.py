@@ -8,8 +8,8 @@ from support import TOLERANCE, Ran, assert_close, assert_matches_float64, random
 from torch.nn import functional
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import CorrelateGradient
+from fuseline.runtime.runner import recording
 from fuseline.tools.workloads import UNet3d, resnet3d
 
 NETWORKS = {

@@ -16,8 +16,8 @@ from support import (
 from torch import nn
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Merge
+from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("back_end", "guarded_buffers")
 

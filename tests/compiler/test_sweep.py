@@ -9,9 +9,9 @@ from support import Function, assert_matches_float64, channel_counts, channels_l
 from torch import nn
 
 import fuseline
-from fuseline.compiler.plan import sweeps
 from fuseline.ir.kernels import GPU_TILE, Sweep
 from fuseline.perf import machine
+from fuseline.plan import sweeps
 
 pytestmark = pytest.mark.usefixtures("back_end", "guarded_buffers")
 

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import fuseline
 from fuseline import concepts, record
-from fuseline.compiler.runner import recording
 from fuseline.concepts import Categorical, Continuous, ExactInference, Ordinal
+from fuseline.runtime.runner import recording
 
 NAMES, PARENTS = ["left", "up"], {"both": ["left", "up"]}
 MODELS = {

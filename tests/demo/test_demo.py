@@ -3,12 +3,12 @@ import torch
 from support import Ran
 from torch import nn
 
-from fuseline.compiler.runner import recording
 from fuseline.concepts import ConceptBottleneck
 from fuseline.demo import run, training
 from fuseline.demo.nodules import CONCEPTS, SUSPICIOUS, load_nodules
 from fuseline.demo.run import Options, run_demo
 from fuseline.ir.kernels import CorrelateGradient
+from fuseline.runtime.runner import recording
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,10 @@ from torch.nn import functional
 from torch.profiler import profile
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.distributed import placement, sbp, to_global, to_local
 from fuseline.ir.kernels import Correlate, Pool, Remap
 from fuseline.nn import FusedBatchNorm3d
+from fuseline.runtime.runner import recording
 
 SHAPE = (5, 16, 8, 8, 8)
 KINDS = [sbp.broadcast, sbp.partial_sum, *map(sbp.split, (0, 1, 2, 4))]

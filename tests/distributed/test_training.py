@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.distributed import placement, sbp, to_global, to_local
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Sweep
 from fuseline.nn import FusedBatchNorm3d
+from fuseline.runtime.runner import recording
 
 STEPS = 10
 

@@ -19,11 +19,11 @@ from support import (
 )
 from torch import nn
 
-from fuseline.compiler.runner import recording
 from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Correlate, Sweep
 from fuseline.ir.program import Launch
 from fuseline.nn import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
+from fuseline.runtime.runner import recording
 
 FUSED = {2: FusedBatchNorm1d, 3: FusedBatchNorm1d, 4: FusedBatchNorm2d, 5: FusedBatchNorm3d}
 PLAIN = {FusedBatchNorm1d: nn.BatchNorm1d, FusedBatchNorm2d: nn.BatchNorm2d, FusedBatchNorm3d: nn.BatchNorm3d}

@@ -1,8 +1,8 @@
 import pytest
 
 from fuseline import perf
-from fuseline.compiler.cpu import launch
 from fuseline.perf.profile import FAMILIES
+from fuseline.runtime import launch
 
 SHAPES = {
     "convolution": ((2, 32, 24, 24, 24), (32, 32, 3, 3, 3)),

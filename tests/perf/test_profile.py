@@ -8,13 +8,13 @@ import torch
 from support import Ran, assert_close
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate
 from fuseline.perf.cost import seconds
 from fuseline.perf.fitting import Timing, fit_profile
 from fuseline.perf.machine import current_machine, identity
 from fuseline.perf.profile import BUILT_IN, FAMILIES, load_profile, save_profile
 from fuseline.perf.work import Demand, Work
+from fuseline.runtime.runner import recording
 
 SAMPLE = Path(__file__).with_name("profile-1.json")
 

@@ -3,7 +3,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fuseline import record, torch_internals
+from fuseline import record
+from fuseline.frontends.pytorch import torch_internals
 
 pytestmark = pytest.mark.filterwarnings("ignore::fuseline.record.RecordWarning")
 

@@ -9,7 +9,7 @@ from support import Function
 from torch import nn
 
 import fuseline
-from fuseline.compiler.cpu import launch
+from fuseline.runtime import launch
 from fuseline.tools.workloads import UNet3d
 
 ODD_NAME = "<script>alert(1)<\\script> [bold]"

@@ -7,11 +7,12 @@ from support import Function, randomized
 from torch import nn
 
 import fuseline
-from fuseline.compiler.cpu import convolution, launch
-from fuseline.compiler.driver import current_options
-from fuseline.compiler.runner import observing
+from fuseline.codegen.cpu import convolution
+from fuseline.frontends.pytorch.driver import current_options
 from fuseline.ir.program import Launch
 from fuseline.nn import FusedBatchNorm3d
+from fuseline.runtime import launch
+from fuseline.runtime.runner import observing
 from fuseline.tools.replay import Replay
 from fuseline.tools.verify import relative_error
 from fuseline.tools.workloads import UNet3d, resnet3d

@@ -10,7 +10,7 @@ import torch
 import typer
 
 from fuseline.cli.output import Device, DeviceOption, JsonFlag, ShapeOption, ThreadsOption, console
-from fuseline.compiler.frontend.in_place import compile
+from fuseline.frontends.pytorch.in_place import compile
 from fuseline.tools import explain as explaining
 from fuseline.tools.subjects import Subject, SubjectError, parse_shape
 from fuseline.tools.workloads import WORKLOADS

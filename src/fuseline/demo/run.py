@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from fuseline import concepts
-from fuseline.compiler.frontend.in_place import compile
 from fuseline.concepts.curves import InterventionCurve
 from fuseline.demo.network import nodule_model
 from fuseline.demo.nodules import SUSPICIOUS, Nodules
 from fuseline.demo.training import BATCH, EPOCHS, Progress, make_optimizer, resume, time_steps, train
+from fuseline.frontends.pytorch.in_place import compile
 from fuseline.tools.timing import Track
 
 POLICIES = ("information", "random")

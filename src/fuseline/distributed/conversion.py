@@ -8,12 +8,12 @@ import numpy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement
 
-from fuseline import torch_internals
 from fuseline.distributed import modules, placements
 from fuseline.distributed.agreement import agree, normalized
 from fuseline.distributed.pieces import Sbp, is_sbp, settled
 from fuseline.distributed.sbp import split
 from fuseline.distributed.tensors import global_to_global, global_to_local, local_to_global
+from fuseline.frontends.pytorch import torch_internals
 
 Item = TypeVar("Item")
 SbpChoice = Placement | Sequence[Placement] | Callable[[Tensor], Placement | Sequence[Placement]]

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 
-from fuseline import torch_internals
 from fuseline.distributed.pieces import Sbp, move
 from fuseline.distributed.placements import is_member, placement
 from fuseline.distributed.sbp import broadcast, partial_sum
+from fuseline.frontends.pytorch import torch_internals
 
 BUCKET_BYTES = 64 << 20
 """Bounds the copy that a collective works on."""

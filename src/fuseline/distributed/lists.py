@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from fuseline import torch_internals
 from fuseline.distributed.pieces import piece_as
 from fuseline.distributed.placements import is_member
+from fuseline.frontends.pytorch import torch_internals
 
 _FUSED_STEPS = ("aten._fused_adam", "aten._fused_adagrad", "aten._fused_sgd")
 

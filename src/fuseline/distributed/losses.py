@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fuseline.distributed.collectives import merge_sums
 from fuseline.distributed.samplewise import Roles, localized, on_each_sample
-from fuseline.torch_internals import MEAN, NO_REDUCTION, SUM
+from fuseline.frontends.pytorch.torch_internals import MEAN, NO_REDUCTION, SUM
 
 
 def _likelihood(operator: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, Any]:

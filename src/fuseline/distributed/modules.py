@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from fuseline import torch_internals
 from fuseline.distributed import optimizers
 from fuseline.distributed.batches import Batch
 from fuseline.distributed.gradients import sum_gradient_after_backward
 from fuseline.distributed.pieces import axis_order, dense_strides
 from fuseline.distributed.placements import is_member
+from fuseline.frontends.pytorch import torch_internals
 
 _INSTANCE_NORMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 """With the number of axes of a batch."""

@@ -12,9 +12,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fuseline import torch_internals
 from fuseline.distributed.gradients import settle
 from fuseline.distributed.placements import is_ours
+from fuseline.frontends.pytorch import torch_internals
 
 _ATTRIBUTE = "_fuseline_optimizer_hook"
 _replaced = WeakIdKeyDictionary()

@@ -9,10 +9,10 @@ from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from fuseline import torch_internals
 from fuseline.distributed import sbp as kinds
 from fuseline.distributed.placements import is_member, mesh_of, placement
 from fuseline.distributed.shares import Share, own_box, shares_of, transfer
+from fuseline.frontends.pytorch import torch_internals
 
 Sbp = tuple[Placement, ...]
 

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fuseline import torch_internals
 from fuseline.distributed.collectives import from_first, ranks_along
 from fuseline.distributed.pieces import piece_as, settled, without_terms, wrap
 from fuseline.distributed.sbp import broadcast
+from fuseline.frontends.pytorch import torch_internals
 
 
 def _draw(operator: Any, like: DTensor, *arguments: Any, **keywords: Any) -> Any:

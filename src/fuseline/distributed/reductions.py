@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fuseline import torch_internals
 from fuseline.distributed.batches import Batch
 from fuseline.distributed.samplewise import Roles, on_each_sample
+from fuseline.frontends.pytorch import torch_internals
 
 
 def _extreme(place: int, operator: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from fuseline import torch_internals
 from fuseline.distributed.agreement import Whole
 from fuseline.distributed.pieces import Sbp, assemble, dual, move, piece_as, settled, told_sbp, without_terms, wrap
 from fuseline.distributed.placements import is_member, mesh_of, placement
 from fuseline.distributed.shares import Share, shares_of, transfer
+from fuseline.frontends.pytorch import torch_internals
 
 
 def local_to_global(piece: Tensor, whole: Whole, where: placement) -> Tensor:

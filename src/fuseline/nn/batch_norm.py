@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fuseline import torch_internals
+from fuseline.frontends.pytorch import torch_internals
 from fuseline.nn.batch_norm_kernels import fused_batch_norm
 from fuseline.nn.module import Module
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuseline import torch_internals
-from fuseline.compiler.driver import (
+from fuseline.frontends.pytorch import torch_internals
+from fuseline.frontends.pytorch.driver import (
     CompiledGraph,
     NoKernelsError,
     Options,

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fuseline.frontends.pytorch.torch_internals import EXTRA_STATE, VERSIONS
 from fuseline.record.checkpoint import ModelState, OptimizerState, SchedulerState, join, state_record
 from fuseline.record.errors import RecordError
 from fuseline.record.names import Names, kind_of, parameter_names, parameters_of
 from fuseline.record.precision import Role
 from fuseline.record.records import BATCH_NORM_KEYS, BatchNormRecord, TensorRecord, is_batch_norm
-from fuseline.torch_internals import EXTRA_STATE, VERSIONS
 
 
 def capture_model(model: nn.Module) -> ModelState:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fuseline import torch_internals
+from fuseline.frontends.pytorch import torch_internals
+from fuseline.frontends.pytorch.torch_internals import COMPILED
 from fuseline.record.checkpoint import join
 from fuseline.record.errors import RecordError, listed
-from fuseline.torch_internals import COMPILED
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 

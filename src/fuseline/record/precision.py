@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fuseline import torch_internals
+from fuseline.frontends.pytorch import torch_internals
 from fuseline.record.errors import RecordError, dtype_name
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, distributed
 
-from fuseline import torch_internals
 from fuseline.distributed import placement, sbp, to_global, to_local, world
 from fuseline.distributed.shares import own_box, shares_of
+from fuseline.frontends.pytorch import torch_internals
 from fuseline.record.checkpoint import Checkpoint
 from fuseline.record.container import Container
 from fuseline.record.errors import RecordError, warn

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fuseline.frontends.pytorch.torch_internals import EXTRA_STATE, VERSIONS
 from fuseline.record.capture import capture_scheduler
 from fuseline.record.checkpoint import Checkpoint, ModelState, SchedulerState, join
 from fuseline.record.container import Container
@@ -20,7 +21,6 @@ from fuseline.record.randomness import generator_states, set_generator_states
 from fuseline.record.records import BatchNormRecord, is_batch_norm
 from fuseline.record.structure import detached
 from fuseline.record.transaction import Transaction, transaction
-from fuseline.torch_internals import EXTRA_STATE, VERSIONS
 
 
 @dataclass(frozen=True)

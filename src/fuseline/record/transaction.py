@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fuseline import torch_internals
+from fuseline.frontends.pytorch import torch_internals
 from fuseline.record.container import Container
 from fuseline.record.errors import RecordError
 from fuseline.record.precision import check_range

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from fuseline.files import replace_durably
+from fuseline.frontends.pytorch.torch_internals import COMPILED
 from fuseline.record.checkpoint import ModelState, join
 from fuseline.record.container import Outline, write_container
 from fuseline.record.errors import RecordError, brief, listed, warn
 from fuseline.record.limits import Budget, check_unpacked
 from fuseline.record.precision import Precision, store, stored_dtype
 from fuseline.record.records import BATCH_NORM_KEYS, Record, leaves
-from fuseline.torch_internals import COMPILED
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "network_weights")
 """Where training scripts put the weights in a dictionary that holds more."""

@@ -16,8 +16,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fuseline.compiler.runner import Event
 from fuseline.ir.program import Fallback, Launch
+from fuseline.runtime.runner import Event
 from fuseline.tools.contenders import EAGER, INFERENCE, OURS, TRAINING, Contender, Forward
 from fuseline.tools.explain import timed_step
 from fuseline.tools.running import results_of

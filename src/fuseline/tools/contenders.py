@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fuseline.compiler.frontend.in_place import compile
+from fuseline.frontends.pytorch.in_place import compile
 
 Forward = Callable[[], Any]
 Contender = Callable[[nn.Module, Tensor], Forward]

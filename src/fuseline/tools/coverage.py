@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fuseline import torch_internals
-from fuseline.compiler.runner import recording
+from fuseline.frontends.pytorch import torch_internals
 from fuseline.ir.kernels import Correlate
 from fuseline.ir.program import Launch
+from fuseline.runtime.runner import recording
 from fuseline.tools.running import fresh
 
 

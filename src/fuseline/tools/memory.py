@@ -2,11 +2,11 @@
 
 import gc
 
-from fuseline.compiler.cpu.launch import compiled_kernel
-from fuseline.compiler.cpu.pool import pool
 from fuseline.ir import tiling
 from fuseline.nn import batch_norm_kernels
 from fuseline.perf import schedule
+from fuseline.runtime.launch import compiled_kernel
+from fuseline.runtime.pool import pool
 
 
 def empty_cache() -> None:

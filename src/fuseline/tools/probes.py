@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuseline.compiler.driver import runner_for
-from fuseline.compiler.plan.planner import make_plan
+from fuseline.frontends.pytorch.driver import runner_for
 from fuseline.ir import normalization
 from fuseline.ir.builder import Builder
 from fuseline.ir.graph import Graph, Shape, Value, Window
@@ -22,6 +21,7 @@ from fuseline.perf.demands import demand, library_demand
 from fuseline.perf.machine import Machine
 from fuseline.perf.profile import Ceilings
 from fuseline.perf.work import FLOAT_BYTES, Demand
+from fuseline.plan.planner import make_plan
 
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "forward", "input gradient", "weight gradient"
 

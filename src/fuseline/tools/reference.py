@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fuseline import torch_internals
+from fuseline.frontends.pytorch import torch_internals
 
 # Numbers this near, beside their tensor's root mean square, count as equal but for rounding.
 NEARNESS = 1e-3

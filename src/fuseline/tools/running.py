@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fuseline import torch_internals
-from fuseline.compiler.driver import Options, current_options, first_accelerator, why_no_kernels
-from fuseline.compiler.frontend.in_place import uncompile
+from fuseline.frontends.pytorch import torch_internals
+from fuseline.frontends.pytorch.driver import Options, current_options, first_accelerator, why_no_kernels
+from fuseline.frontends.pytorch.in_place import uncompile
 
 
 def plain_copy(model: nn.Module, caller: str) -> nn.Module:

@@ -15,12 +15,12 @@ from rich.table import Column, Table
 from rich.text import Text
 from torch import Tensor, nn
 
-from fuseline import torch_internals
-from fuseline.compiler.frontend.in_place import compile, is_frozen, uncompile
-from fuseline.compiler.runner import Event, observing
+from fuseline.frontends.pytorch import torch_internals
+from fuseline.frontends.pytorch.in_place import compile, is_frozen, uncompile
 from fuseline.ir.graph import Value
 from fuseline.ir.printer import describe
 from fuseline.ir.program import Launch
+from fuseline.runtime.runner import Event, observing
 from fuseline.tools.coverage import count_convolutions
 from fuseline.tools.reference import FollowKinks, InFloat64, RecordKinks
 from fuseline.tools.replay import Replay

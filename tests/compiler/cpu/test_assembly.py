@@ -8,10 +8,10 @@ from math import prod
 import pytest
 from torch import nn
 
-from fuseline.compiler.cpu.generate import generate
-from fuseline.compiler.cpu.jit import Host, compile_assembly
-from fuseline.compiler.driver import Options, plan_graph
-from fuseline.compiler.frontend.shapes_only import capture_graph
+from fuseline.codegen.cpu.generate import generate
+from fuseline.codegen.cpu.jit import Host, compile_assembly
+from fuseline.frontends.pytorch.driver import Options, plan_graph
+from fuseline.frontends.pytorch.shapes_only import capture_graph
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.perf.machine import TARGETS, Machine
 

@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn import functional
 
 import fuseline
-from fuseline.compiler import driver
-from fuseline.compiler.runner import recording
+from fuseline.frontends.pytorch import driver
 from fuseline.ir.kernels import Correlate, Remap
 from fuseline.perf.schedule import spaces
+from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
 

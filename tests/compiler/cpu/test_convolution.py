@@ -18,8 +18,8 @@ from support import (
 from torch import nn
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
+from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
 

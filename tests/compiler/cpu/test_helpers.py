@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from fuseline.compiler.cpu import helpers, jit
+from fuseline.codegen.cpu import helpers, jit
 
 pytestmark = pytest.mark.without_kernels
 TEXTS = [f"define i32 @{jit.ENTRY}() {{ ret i32 {number} }}" for number in range(2 * helpers.KERNELS_PER_HELPER)]

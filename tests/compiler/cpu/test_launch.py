@@ -13,14 +13,15 @@ from support import Function, assert_close
 from torch import nn
 
 import fuseline
-from fuseline.compiler import driver
-from fuseline.compiler.cpu import jit, launch
-from fuseline.compiler.runner import recording
+from fuseline.codegen.cpu import jit
+from fuseline.frontends.pytorch import driver
+from fuseline.runtime import launch
+from fuseline.runtime.runner import recording
 
 PROGRAM = """
 import shutil, sys, torch, fuseline
-from fuseline.compiler.cpu import launch
-from fuseline.compiler.runner import recording
+from fuseline.runtime import launch
+from fuseline.runtime.runner import recording
 from fuseline.perf import schedule
 
 assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang", "cl", "ld"]))

@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 import torch
 
-from fuseline.compiler.cpu.pool import Pool
+from fuseline.runtime.pool import Pool
 
 pytestmark = pytest.mark.without_kernels
 MEGABYTE = 1 << 20

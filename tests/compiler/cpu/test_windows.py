@@ -20,10 +20,10 @@ from support import (
 from torch.nn import functional
 
 import fuseline
-from fuseline.compiler.plan import instructions
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Pool, Remap
 from fuseline.perf.remapping import choose_remap_box
+from fuseline.plan import instructions
+from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
 

@@ -4,7 +4,7 @@ from itertools import combinations, product
 import numpy
 import pytest
 
-from fuseline.compiler.cpu.winograd import sum_of_taps, transforms
+from fuseline.codegen.cpu.winograd import sum_of_taps, transforms
 from fuseline.ir.tiling import Axis, cut, winograd_tiles
 
 pytestmark = pytest.mark.without_kernels

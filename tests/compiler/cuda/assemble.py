@@ -14,10 +14,10 @@ import torch
 import triton
 from torch import nn
 
-from fuseline.compiler.cuda.generate import generate
-from fuseline.compiler.cuda.launch import compile_source
-from fuseline.compiler.driver import current_options, plan_graph
-from fuseline.compiler.frontend.shapes_only import capture_graph
+from fuseline.codegen.cuda.generate import generate
+from fuseline.frontends.pytorch.driver import current_options, plan_graph
+from fuseline.frontends.pytorch.gpu_launch import compile_source
+from fuseline.frontends.pytorch.shapes_only import capture_graph
 
 
 class Block(nn.Module):

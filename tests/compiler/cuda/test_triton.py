@@ -8,9 +8,9 @@ from support import Function, Ran, assert_close, assert_matches_float64, channel
 from torch import nn
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Sweep
 from fuseline.nn import FusedBatchNorm3d
+from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -159,7 +159,7 @@ def test_pytorch_takes_over_with_a_warning_where_triton_fails(monkeypatch):
     def fail(*_):
         raise RuntimeError("a pass failed")
 
-    monkeypatch.setattr("fuseline.compiler.cuda.launch._prepare", fail)
+    monkeypatch.setattr("fuseline.frontends.pytorch.gpu_launch._prepare", fail)
     x, plain = torch.randn(2, 5, 3, 2, 9), nn.Sequential(nn.BatchNorm3d(5), nn.ReLU())
     expected = plain(x)
     for model in (FusedBatchNorm3d(5), fuseline.compile(plain)):

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate
+from fuseline.runtime.runner import recording
 
 
 def block():

@@ -9,8 +9,8 @@ from torch import nn
 
 import fuseline
 from fuseline import record
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate, Pack
+from fuseline.runtime.runner import recording
 
 
 def network():

@@ -18,7 +18,7 @@ from torch import nn
 from torch._dynamo.trace_rules import get_torch_obj_rule_map
 
 import fuseline
-from fuseline import torch_internals
+from fuseline.frontends.pytorch import torch_internals
 from fuseline.nn import FusedBatchNorm2d
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals that one thread can send to another")
@@ -74,7 +74,7 @@ def test_an_interrupt_that_the_call_swallows_is_raised_and_an_event_loop_hears_o
 def test_a_native_signal_handler_survives_tracing_and_later_calls():
     program = """
 import faulthandler, os, signal, time, torch, fuseline
-from fuseline.compiler.runner import recording
+from fuseline.runtime.runner import recording
 signal.signal(signal.SIGINT, signal.default_int_handler)
 faulthandler.register(signal.SIGINT, chain=False)
 model = fuseline.compile(torch.nn.ReLU())

@@ -11,8 +11,8 @@ from support import Function, Ran, assert_close
 from torch import nn
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate
+from fuseline.runtime.runner import recording
 
 
 def small():

@@ -8,8 +8,8 @@ from support import Function, Ran, assert_close, assert_same_use, channels_last,
 from torch import nn
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate
+from fuseline.runtime.runner import recording
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])

@@ -7,7 +7,7 @@ from support import (
 from torch.nn import functional
 
 import fuseline
-from fuseline.compiler.runner import recording
+from fuseline.runtime.runner import recording
 
 
 def test_a_label_out_of_range_raises_as_in_eager():

@@ -9,9 +9,9 @@ import torch
 from support import Ran
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fuseline.compiler.frontend.passes import compile_function
-from fuseline.compiler.frontend.substitutions import Substituting
-from fuseline.compiler.runner import recording
+from fuseline.frontends.pytorch.passes import compile_function
+from fuseline.frontends.pytorch.substitutions import Substituting
+from fuseline.runtime.runner import recording
 
 EVERY_SAMPLE, SAMPLES = bool(os.environ.get("FULL_SAMPLES")), 4
 pytestmark = [pytest.mark.slow] * EVERY_SAMPLE

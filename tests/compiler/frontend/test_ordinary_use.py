@@ -18,13 +18,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fuseline
-from fuseline import torch_internals
-from fuseline.compiler.cpu import jit, launch
-from fuseline.compiler.cpu.pool import pool
-from fuseline.compiler.frontend import substitutions
-from fuseline.compiler.runner import observing, recording
+from fuseline.codegen.cpu import jit
+from fuseline.frontends.pytorch import substitutions, torch_internals
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.nn import FusedBatchNorm2d
+from fuseline.runtime import launch
+from fuseline.runtime.pool import pool
+from fuseline.runtime.runner import observing, recording
 
 needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="there is no fork here")
 

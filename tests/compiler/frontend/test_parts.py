@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Pack
+from fuseline.runtime.runner import recording
 from fuseline.tools.workloads import WORKLOADS
 
 

@@ -6,10 +6,10 @@ from support import Function, Ran, assert_close, assert_matches_float64, channel
 from torch import nn
 
 import fuseline
-from fuseline.compiler.runner import recording
 from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Correlate, Sweep
 from fuseline.ir.program import Fallback, Launch
+from fuseline.runtime.runner import recording
 from fuseline.tools.workloads import ResidualBlock, UNet3d
 
 

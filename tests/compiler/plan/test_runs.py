@@ -5,12 +5,12 @@ import torch
 from support import randomized
 
 import fuseline
-from fuseline.compiler.cpu.slots import assign_slots
-from fuseline.compiler.driver import current_options, plan_graph
-from fuseline.compiler.frontend.shapes_only import capture_graph
-from fuseline.compiler.plan import runs
-from fuseline.compiler.runner import recording
+from fuseline.frontends.pytorch.driver import current_options, plan_graph
+from fuseline.frontends.pytorch.shapes_only import capture_graph
 from fuseline.ir.program import Run
+from fuseline.plan import runs
+from fuseline.runtime.runner import recording
+from fuseline.runtime.slots import assign_slots
 from fuseline.tools.workloads import ResidualBlock
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fuseline.frontends.pytorch.torch_internals import EXTRA_STATE
 from fuseline.record.burn import catalog
 from fuseline.record.burn.inference import sequence
 from fuseline.record.burn.links import GATES, LINKED_KINDS, STACKS, Layer
@@ -25,7 +26,6 @@ from fuseline.record.checkpoint import join
 from fuseline.record.errors import RecordError, listed, warn
 from fuseline.record.names import Names
 from fuseline.record.records import is_batch_norm
-from fuseline.torch_internals import EXTRA_STATE
 
 _KINDS: dict[type[nn.Module], str] = {
     nn.Linear: "Linear",

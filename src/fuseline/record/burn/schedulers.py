@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fuseline.frontends.pytorch.torch_internals import LAST_RATES
 from fuseline.record.burn import catalog
 from fuseline.record.burn.conformance import conform
 from fuseline.record.burn.destinations import Destination
@@ -17,7 +18,6 @@ from fuseline.record.burn.trees import has_tensors, nest
 from fuseline.record.errors import RecordError, listed, warn
 from fuseline.record.formats import Format
 from fuseline.record.names import kind_of
-from fuseline.torch_internals import LAST_RATES
 
 CONSTANT, COMPOSED = "ConstantScheduler", "ComposedScheduler"
 _SCALARS = {next(iter(fields_of(kind, LAST))): kind for kind in catalog.SCHEDULERS if kind != CONSTANT}

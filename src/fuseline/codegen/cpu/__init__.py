@@ -1,0 +1,1 @@
+"""LLVM generators, and the way from their text to machine code."""

@@ -1,0 +1,265 @@
+"""Evaluates a prologue or an epilogue over a box. Every kernel reads and writes its fields through this."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import gcd
+
+from fuseline.codegen.cpu.code import Index, Register, Type, dot
+from fuseline.codegen.cpu.functions import apply
+from fuseline.codegen.cpu.statistics import Accumulator, Parts
+from fuseline.codegen.cpu.task import Task
+from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Shape
+from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load, Segment
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide
+
+# How often a step's value changes, which is how deep in the loops it is computed.
+PER_CHANNEL, PER_SAMPLE, PER_VOXEL = range(3)
+
+
+@dataclass(frozen=True)
+class Box:
+    """Half-open ranges along the five axes of a field."""
+
+    starts: Sequence[Index]
+    stops: Sequence[Index]
+    channel_block: int | None = None
+    """The channel range starts at a multiple of this. None says that it covers all channels."""
+    whole_vectors: bool = False
+    """Whether the range along the width is known to hold a whole number of vectors."""
+    ahead: Shape = (0, 0, 0, 1, 0)
+    """How far ahead to prefetch. Short rows end before the hardware's prefetchers notice them."""
+    streams: int = 1
+    """In how many places each row is walked at once."""
+    short_rows: bool = False
+    """Whether a row may be summed in float32, which is several times quicker than float64."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The anchor's side of a body: scratch memory, addressed with the field's own coordinates."""
+
+    pointer: Register
+    strides: Shape
+    whole_vectors: bool = False
+    """Whether each voxel has room up to the end of its last vector of channels, and nothing relies on those lanes."""
+
+
+def emit_body(
+    task: Task, body: Body, box: Box, vector_axis: int = CHANNEL, stage: Stage | None = None, parts: Parts | None = None
+) -> None:
+    for segment in body:
+        _SegmentWriter(task, segment, box, vector_axis, stage, parts).emit()
+
+
+@dataclass
+class _Column:
+    """One of the vectors that an iteration over voxels handles."""
+
+    channel: Index
+    mask: Register | None
+    values: dict[int, Register]
+    accumulators: dict[int, Accumulator]
+
+
+class _SegmentWriter:
+    def __init__(
+        self, task: Task, segment: Segment, box: Box, vector_axis: int, stage: Stage | None, parts: Parts | None
+    ) -> None:
+        self.task, self.segment, self.box, self.vector_axis, self.parts = task, segment, box, vector_axis, parts
+        self.sources: dict[Access, tuple[Register, Shape]] = {}
+        for access in segment.accesses:
+            if access.argument == ANCHOR:
+                assert stage is not None
+                self.sources[access] = task.offset(stage.pointer, segment.start), stage.strides
+            else:
+                self.sources[access] = task.argument(access.argument), access.strides
+        self.levels: list[int] = []
+        for step in segment.steps:
+            if isinstance(step, Load):
+                strides = self.sources[step.access][1]
+                self.levels.append(PER_VOXEL if any(strides[DEPTH:]) else PER_SAMPLE if strides[BATCH] else PER_CHANNEL)
+            else:
+                operands = step.operands if isinstance(step, Apply) else ()
+                self.levels.append(max((self.levels[operand] for operand in operands), default=PER_CHANNEL))
+        # A block boundary inside a segment that starts off the vector grid shifts the lanes.
+        block = box.channel_block
+        self.on_grid = vector_axis == WIDTH or block is None or gcd(segment.start, block) % task.lanes == 0
+        # On a Zen 3, masked stores were a fifth of an RGB stem. The next segment writes over what spills into it.
+        self.stages_whole_vectors = (
+            stage is not None and stage.whole_vectors and self.on_grid and segment.start % task.lanes == 0
+        )
+
+    def emit(self) -> None:
+        task, box, segment = self.task, self.box, self.segment
+        start = task.maximum(box.starts[CHANNEL], segment.start)
+        stop = task.minimum(box.stops[CHANNEL], segment.stop)
+        width, unroll = (task.lanes, self._unroll()) if self.vector_axis == CHANNEL else (1, 1)
+        ragged = width > 1 and not (self.on_grid and (segment.stop - segment.start) % width == 0)
+        with task.loop(start, stop, width * unroll) as first:
+            channels = [first + index * width for index in range(unroll)]
+            columns = [_Column(c, task.lanes_below(stop - c) if ragged else None, {}, {}) for c in channels]
+            for column in columns:
+                self._evaluate(column.values, PER_CHANNEL, self._first_voxel(box.starts[BATCH], column), column.mask)
+                self._begin(column, box.starts[BATCH], per_sample=False)
+            with task.loop(box.starts[BATCH], box.stops[BATCH]) as sample:
+                for column in columns:
+                    self._evaluate(column.values, PER_SAMPLE, self._first_voxel(sample, column), column.mask)
+                    self._begin(column, sample, per_sample=True)
+                self._voxels(sample, columns)
+                self._finish(columns, sample, per_sample=True)
+            self._finish(columns, box.starts[BATCH], per_sample=False)
+
+    def _unroll(self) -> int:
+        """Neighbouring vectors are taken together, so that memory is walked in order."""
+        if not self.on_grid:
+            return 1
+        lanes, segment, block = self.task.lanes, self.segment, self.box.channel_block
+        vectors = ceil_divide(segment.stop - segment.start, lanes)
+        if block is not None:
+            vectors = gcd(vectors, block // lanes, segment.start // lanes)
+        return max(unroll for unroll in (1, 2, 3, 4) if vectors % unroll == 0)
+
+    def _voxels(self, sample: Index, columns: list[_Column]) -> None:
+        task, box = self.task, self.box
+        with task.loop(box.starts[2], box.stops[2]) as depth, task.loop(box.starts[3], box.stops[3]) as height:
+            with self._row() as width:
+                self._voxel(columns, [(sample, column.channel, depth, height, width) for column in columns])
+            for column in columns:
+                for accumulator in column.accumulators.values():
+                    accumulator.end_row()
+
+    def _voxel(self, columns: list[_Column], positions: Sequence[Sequence[Index]]) -> None:
+        tail = self._width_mask(positions[0][WIDTH])
+        for position in positions[:: max(1, LINE_FLOATS // self.task.lanes)]:
+            self._prefetch(position)
+        for column, position in zip(columns, positions, strict=True):
+            mask = column.mask if tail is None else tail
+            self._evaluate(column.values, PER_VOXEL, position, mask)
+            for store in self.segment.stores:
+                self._store(column.values[store.step], store.access, position, mask)
+            for index, accumulator in column.accumulators.items():
+                accumulator.add(column.values[self.segment.accumulations[index].step], tail)
+
+    @contextmanager
+    def _row(self) -> Iterator[Index]:
+        task, start, stop, streams = self.task, self.box.starts[WIDTH], self.box.stops[WIDTH], self.box.streams
+        step = task.lanes if self.vector_axis == WIDTH else 1
+        if streams == 1:
+            with task.loop(start, stop, step) as width:
+                yield width
+        else:
+            piece = (stop - start + (streams * step - 1)) // (streams * step) * step
+            with task.loop(start, start + piece, step) as first, task.loop(first, stop, piece) as width:
+                yield width
+
+    def _prefetch(self, position: Sequence[Index]) -> None:
+        for access in self.sources:
+            if access.argument != ANCHOR and not access.packed and not self._bypasses_cache(access):
+                pointer, element, stride = self._locate(access, position)
+                if stride == 1 and (distance := dot(self.box.ahead, access.strides)) != 0:
+                    self.task.prefetch(self.task.offset(pointer, element + distance), level=1)
+
+    def _bypasses_cache(self, access: Access) -> bool:
+        """Such stores must be whole, aligned vectors. Every tensor that we allocate starts on a cache line."""
+        if self.vector_axis == WIDTH:
+            whole = self.box.whole_vectors
+        else:
+            whole = (self.segment.stop - self.segment.start) % self.task.lanes == 0
+        return access.streamed and whole and self._is_aligned(access)
+
+    def _is_aligned(self, access: Access) -> bool:
+        """Whether each vector is a run of elements that starts at a multiple of its length."""
+        others = [access.offset, *(s for axis, s in enumerate(access.strides) if axis != self.vector_axis)]
+        return access.strides[self.vector_axis] == 1 and self.on_grid and all(n % self.task.lanes == 0 for n in others)
+
+    def _width_mask(self, width: Index) -> Register | None:
+        if self.vector_axis == CHANNEL or self.box.whole_vectors:
+            return None
+        return self.task.lanes_below(self.box.stops[WIDTH] - width)
+
+    def _first_voxel(self, sample: Index, column: _Column) -> tuple[Index, ...]:
+        return (sample, column.channel, *self.box.starts[DEPTH:])
+
+    def _begin(self, column: _Column, sample: Index, per_sample: bool) -> None:
+        for index, accumulation in enumerate(self.segment.accumulations):
+            if accumulation.per_sample == per_sample:
+                # LLVM drops all of this but the steps that lead to a pivot, if the statistic wants one.
+                values, position = dict(column.values), self._first_voxel(sample, column)
+                tail = self._width_mask(position[WIDTH])
+                for level in (PER_SAMPLE, PER_VOXEL):
+                    self._evaluate(values, level, position, column.mask if tail is None else tail)
+                first = values[accumulation.step]
+                column.accumulators[index] = Accumulator(
+                    self.task, accumulation, first, self.vector_axis == CHANNEL, self.box.short_rows
+                )
+
+    def _finish(self, columns: list[_Column], sample: Index, per_sample: bool) -> None:
+        for column in columns:
+            for accumulator in column.accumulators.values():
+                if accumulator.accumulation.per_sample == per_sample:
+                    assert self.parts is not None
+                    count: Index = 1
+                    for axis in range(DEPTH, RANK) if per_sample else (BATCH, *range(DEPTH, RANK)):
+                        count = count * (self.box.stops[axis] - self.box.starts[axis])
+                    accumulator.write(self.parts, sample, column.channel, count, column.mask)
+
+    def _evaluate(
+        self, values: dict[int, Register], level: int, position: Sequence[Index], mask: Register | None
+    ) -> None:
+        for index, step in enumerate(self.segment.steps):
+            if self.levels[index] != level:
+                continue
+            if isinstance(step, Load):
+                values[index] = self._load(step.access, position, mask)
+            elif isinstance(step, Constant):
+                values[index] = self.task.constant(self.task.vector, step.value)
+            else:
+                values[index] = apply(self.task, step.function, *(values[operand] for operand in step.operands))
+
+    def _locate(self, access: Access, position: Sequence[Index]) -> tuple[Register, Index, int]:
+        """The base pointer, the first lane's element, and the distance between lanes."""
+        pointer, strides = self.sources[access]
+        element = dot(position, strides) + (access.offset - self.segment.start * strides[CHANNEL])
+        return pointer, element, strides[self.vector_axis]
+
+    def _load(self, access: Access, position: Sequence[Index], mask: Register | None) -> Register:
+        task = self.task
+        pointer, element, stride = self._locate(access, position)
+        if access.packed:
+            return self._load_bits(access, pointer, element, stride, mask)
+        if stride == 0:
+            return task.splat(task.load(Type("float"), task.offset(pointer, element)))
+        return task.load(task.vector, task.strided(task.offset(pointer, element), stride), mask)
+
+    def _load_bits(
+        self, access: Access, pointer: Register, element: Index, stride: int, mask: Register | None
+    ) -> Register:
+        task, lanes = self.task, self.task.lanes
+        word, bits = _word(lanes), task.vector.of("i1")
+        if self._is_aligned(access):
+            value = task.load(word, task.offset(pointer, element // lanes, word))
+            return task.convert("bitcast", task.convert("trunc", value, Type(f"i{lanes}")), bits)
+        steps = task.constant(task.vector.of("i64"), [lane * stride for lane in range(lanes)])
+        elements = task.splat(task.coerce(Type("i64"), element)) + steps
+        words = task.load(task.vector.of(word.element), task.offset(pointer, elements // lanes, word), mask)
+        return task.convert("trunc", words >> task.convert("trunc", elements % lanes, words.type), bits)
+
+    def _store(self, value: Register, access: Access, position: Sequence[Index], mask: Register | None) -> None:
+        task = self.task
+        pointer, element, stride = self._locate(access, position)
+        if access.packed:
+            word = _word(task.lanes)
+            bits = task.convert("zext", task.convert("bitcast", value, Type(f"i{task.lanes}")), word)
+            task.store(bits, task.offset(pointer, element // task.lanes, word))
+        elif self._bypasses_cache(access):
+            task.stream(value, task.offset(pointer, element))
+        elif access.argument == ANCHOR and self.stages_whole_vectors:
+            task.store(value, task.offset(pointer, element))
+        else:
+            # Only a unit axis has stride zero in an output, and then the mask keeps one lane.
+            task.store(value, task.strided(task.offset(pointer, element), stride or 1), mask)
+
+
+def _word(lanes: int) -> Type:
+    return Type(f"i{max(lanes, 8)}")

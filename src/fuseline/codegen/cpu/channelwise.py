@@ -1,0 +1,222 @@
+"""Windows that keep to their own channel: depthwise convolution, its weight gradient, and max pooling.
+
+They stage their boxes as the dense convolutions do. In place of a matrix product, a vector of channels goes through
+a *run* of cells along the width, whose results stay in registers.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, Variable, dot, unravel
+from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
+from fuseline.codegen.cpu.staging import (
+    Channels,
+    Place,
+    Side,
+    add_to_share,
+    channel_block,
+    each_box_of_share,
+    each_tap,
+    locate_box,
+    make_sides,
+    next_box_of_share,
+)
+from fuseline.codegen.cpu.statistics import Parts
+from fuseline.codegen.cpu.task import Task
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Pool, Tiled
+from fuseline.ir.layout import ceil_divide, dense_strides
+
+# Sums of a weight gradient that stay in registers on every target.
+MOST_SUMS = 13
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One output phase of a run of cells, for a vector of channels."""
+
+    task: Task
+    kernel: Tiled
+    channel: Index
+    """Within the task's block."""
+    cell: list[Index]
+    phases: list[Index]
+    width_phase: int
+
+    def variables(self, initial: float) -> list[Variable]:
+        return [self.task.variable(self.task.vector, initial) for _ in range(self.kernel.schedule.rows[-1])]
+
+    @contextmanager
+    def taps(self) -> Iterator[list[tuple[list[Index], Callable[[Side, int], Register]]]]:
+        """Loops over depth and height. It yields the taps along the width, each with what a cell meets there."""
+        task, (*outer, width) = self.task, self.kernel.cuts
+        with each_tap(task, outer, self.phases) as (taps, places):
+
+            @cache
+            def row(side: Side) -> Register:
+                corner = dot(self.cell, side.cell_strides) + dot(places, side.slot_layout.strides[1:-1])
+                return task.offset(side.slots, corner + self.channel)
+
+            # Neighbouring cells share their loads.
+            @cache
+            def load(side: Side, place: int) -> Register:
+                return task.load(task.vector, task.offset(row(side), place * side.slot_layout.strides[-1]))
+
+            def meeting(place: int) -> Callable[[Side, int], Register]:
+                return lambda side, cell: load(side, cell * width.inputs_per_cell + place)
+
+            yield [([*taps, tap], meeting(place)) for tap, place in width.phase_taps(self.width_phase)]
+
+    def store(self, side: Side, results: list[Variable]) -> None:
+        corner = dot(self.cell, side.cell_strides) + dot([*self.phases, self.width_phase], side.slot_layout.strides[1:])
+        pointer = self.task.offset(side.slots, corner + self.channel)
+        for cell, result in enumerate(results):
+            self.task.store(result.get(), self.task.offset(pointer, cell * side.cell_strides[-1]))
+
+
+def _each_run(task: Task, kernel: Tiled, place: Place, channels: Channels, emit: Callable[[_Run], None]) -> None:
+    *spreads, width_spread = (axis.axis.spread for axis in kernel.cuts)
+    with (
+        task.loops(place.cells, kernel.schedule.rows) as cell,
+        task.loop(0, channels.count, task.lanes) as channel,
+        task.loops(spreads) as phases,
+    ):
+        for width_phase in range(width_spread):
+            emit(_Run(task, kernel, channel, cell, phases, width_phase))
+
+
+def _locate(task: Task, kernel: Tiled, index: Index) -> tuple[Place, Channels, Parts]:
+    """Neighbouring tasks take the same voxels, whose cache lines the prefetchers have brought along."""
+    box, block = unravel(index, [kernel.output_blocks])
+    place, channels = locate_box(task, kernel, box), kernel.convolution.output_channels
+    parts = Parts(place.number, kernel.boxes_per_sample, kernel.schedule.box[0], channels)
+    return place, channel_block(task, block, kernel.schedule.output_block, channels), parts
+
+
+def _weight_offset(kernel: Tiled, channel: Index, taps: list[Index]) -> Index:
+    tile_stride, _, *tap_strides, _, _ = kernel.filters.strides
+    return channel // kernel.lanes * tile_stride + dot(taps, tap_strides)
+
+
+def generate_depthwise(task: Task, kernel: Correlate) -> None:
+    inputs, outputs = make_sides(task, kernel, gradient=False)
+    place, channels, parts = _locate(task, kernel, task.index)
+    weights = task.argument(0)
+    following, its_channels, _ = _locate(task, kernel, task.index + 1)
+    upcoming = [
+        outputs.upcoming(kernel.epilogue, place, channels),
+        inputs.upcoming(kernel.prologue, following, its_channels, task.takes_next()),
+    ]
+    runs = math.prod(map(ceil_divide, kernel.schedule.box, kernel.schedule.rows))
+    turns = runs * ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(kernel.filters.taps[:-1])
+    lookahead = Lookahead(task, kernel, upcoming, turns)
+
+    def convolve(run: _Run) -> None:
+        sums = run.variables(0)
+        with run.taps() as row:
+            lookahead.take_turn()
+            loaded = [
+                task.load(task.vector, task.offset(weights, _weight_offset(kernel, channels.start + run.channel, taps)))
+                for taps, _ in row
+            ]
+            for cell, total in enumerate(sums):
+                for weight, (_, meets) in zip(loaded, row, strict=True):
+                    total.set(task.multiply_add(meets(inputs, cell), weight, total.get()))
+        run.store(outputs, sums)
+
+    inputs.load(kernel.prologue, place, channels)
+    _each_run(task, kernel, place, channels, convolve)
+    outputs.run(kernel.epilogue, place, channels, parts)
+
+
+def generate_depthwise_gradient(task: Task, kernel: CorrelateGradient) -> None:
+    inputs, outputs = make_sides(task, kernel, gradient=True)
+    share, block = unravel(task.index, [kernel.output_blocks])
+    channels = channel_block(task, block, kernel.schedule.output_block, kernel.convolution.output_channels)
+    sums, taps = task.offset(task.argument(0), share * kernel.filters.elements), kernel.filters.taps
+    strides = [s * axis.axis.dilation for s, axis in zip(inputs.slot_layout.strides[1:], kernel.cuts, strict=True)]
+    fitting = (sizes for sizes in product(*map(_divisors, taps)) if math.prod(sizes) <= MOST_SUMS)
+    together = max(fitting, key=math.prod)
+    with each_box_of_share(task, kernel, share) as (number, has_sums):
+        place = locate_box(task, kernel, number)
+        inputs.load(kernel.prologue, place, channels)
+        outputs.load(kernel.gradient_prologue, place, channels)
+        upcoming = next_box_of_share(task, kernel, number, (inputs, channels), (outputs, channels))
+        passes = ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(taps) // math.prod(together)
+        lookahead = Lookahead(task, kernel, upcoming, passes * turns_in(kernel.schedule.box))
+        with task.loop(0, channels.count, task.lanes) as channel, task.loops(taps, together) as first:
+            totals = {tap: task.variable(task.vector, 0) for tap in product(*map(range, together))}
+            with lookahead.each_cell(place.cells) as cell:
+                gradient = task.load(task.vector, task.offset(outputs.slots, dot(cell, outputs.cell_strides) + channel))
+                source = task.offset(inputs.slots, dot(cell, inputs.cell_strides) + dot(first, strides) + channel)
+                for tap, total in totals.items():
+                    number = task.load(task.vector, task.offset(source, dot(tap, strides)))
+                    total.set(task.multiply_add(number, gradient, total.get()))
+            corner = task.offset(sums, _weight_offset(kernel, channels.start + channel, first))
+            finished = [(t.get(), task.offset(corner, _weight_offset(kernel, 0, [*tap]))) for tap, t in totals.items()]
+            add_to_share(task, finished, has_sums)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def generate_pool(task: Task, kernel: Pool) -> None:
+    inputs, outputs = make_sides(task, kernel, gradient=False)
+    winners = Side(task, kernel, inputs=kernel.gradient).with_own_memory()
+    place, channels, parts = _locate(task, kernel, task.index)
+    tap_strides = dense_strides(kernel.filters.taps)
+
+    def as_winner(tap: Index) -> Register:
+        return task.splat(task.convert("sitofp", task.coerce(INDEX, tap), FLOAT))
+
+    def find_largest(run: _Run) -> None:
+        largest, best = run.variables(-math.inf), run.variables(0)
+        for cell, winner in enumerate(best):
+            # It stands if all numbers are minus infinity, and must not lie in the padding.
+            winner.set(as_winner(dot(_first_taps_inside(task, kernel, place, run.cell, cell), tap_strides)))
+        with run.taps() as row:
+            for taps, meets in row:
+                tap = as_winner(dot(taps, tap_strides))
+                for cell, (value, winner) in enumerate(zip(largest, best, strict=True)):
+                    # As in PyTorch, the first of equal numbers wins, and the last NaN.
+                    number = meets(inputs, cell)
+                    wins = (number > value.get()) | task.assign(
+                        task.vector.of("i1"), f"fcmp uno {number}, {number.name}"
+                    )
+                    value.set(task.select(wins, number, value.get()))
+                    winner.set(task.select(wins, tap, winner.get()))
+        run.store(outputs, largest)
+        if kernel.winners:
+            run.store(winners, best)
+
+    def route_gradient(run: _Run) -> None:
+        sums = run.variables(0)
+        with run.taps() as row:
+            for taps, meets in row:
+                # A transposed window has its taps in reverse.
+                tap = as_winner(math.prod(kernel.filters.taps) - 1 - dot(taps, tap_strides))
+                for cell, total in enumerate(sums):
+                    won = task.compare("eq", meets(winners, cell), tap)
+                    total.set(total.get() + task.select(won, meets(inputs, cell), 0))
+        run.store(outputs, sums)
+
+    inputs.load(kernel.prologue, place, channels, padding=0 if kernel.gradient else -math.inf)
+    if kernel.gradient:
+        winners.load(kernel.winners, place, channels)
+    _each_run(task, kernel, place, channels, route_gradient if kernel.gradient else find_largest)
+    outputs.run(kernel.epilogue, place, channels, parts)
+    if not kernel.gradient:
+        winners.run(kernel.winners, place, channels)
+
+
+def _first_taps_inside(task: Task, kernel: Pool, place: Place, run: list[Index], cell: int) -> list[Index]:
+    taps: list[Index] = []
+    for cut, first, index in zip(kernel.cuts, place.first_cells[1:], [*run[1:-1], run[-1] + cell], strict=True):
+        axis = cut.axis
+        outside = task.maximum(axis.padding - (first + index) * axis.stride, 0) if axis.padding else 0
+        taps.append((outside + (axis.dilation - 1)) // axis.dilation)
+    return taps

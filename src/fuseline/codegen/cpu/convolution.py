@@ -1,0 +1,201 @@
+"""The two dense convolutions: correlation and its weight gradient.
+
+Each stages a box through its prologue, transforms the Winograd axes, and runs one matrix product for each
+position of the transformed tile. Direct axes keep their taps inside that product, so a direct convolution
+is the case with one position and no transforms.
+"""
+
+from collections.abc import Callable
+from math import prod
+
+from fuseline.codegen.cpu.code import Index, Register, dot, unravel
+from fuseline.codegen.cpu.flat_outputs import equal_where_flat
+from fuseline.codegen.cpu.flat_windows import FlatWindows
+from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
+from fuseline.codegen.cpu.product import RegisterTile, grid_offsets
+from fuseline.codegen.cpu.staging import (
+    Channels,
+    Place,
+    Side,
+    add_to_share,
+    channel_block,
+    each_box_of_share,
+    each_tap,
+    locate_box,
+    make_sides,
+    next_box_of_share,
+)
+from fuseline.codegen.cpu.statistics import Parts
+from fuseline.codegen.cpu.task import Task
+from fuseline.codegen.cpu.winograd import Matrix, Transforms, transforms, transpose
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Filters, Tiled
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide
+
+# Input channels in one iteration of the innermost loop.
+UNROLL = 4
+# Weights are read in order, often from beyond the second-level cache. Asking this many floats ahead took a
+# tenth off Winograd layers on a Skylake Xeon; twice the distance did no better.
+WEIGHTS_AHEAD = 512
+
+
+def generate_correlate(task: Task, kernel: Correlate) -> None:
+    convolution, schedule = kernel.convolution, kernel.schedule
+    inputs, outputs = make_sides(task, kernel, gradient=False)
+    # Neighbouring tasks share a block of weights, which is what a large layer cannot keep in cache.
+    boxes = task.tasks // kernel.output_blocks
+    place = locate_box(task, kernel, task.index % boxes)
+    filters = kernel.filters
+    results = channel_block(task, task.index // boxes, schedule.output_block, filters.output_channels, filters.groups)
+    sources = channel_block(task, results.group, filters.input_channels, filters.input_channels, filters.groups)
+
+    inputs.load(kernel.prologue, place, sources)
+    upcoming = [
+        outputs.upcoming(kernel.epilogue, place, results),
+        inputs.upcoming(
+            kernel.prologue, locate_box(task, kernel, (task.index + 1) % boxes), sources, task.takes_next()
+        ),
+    ]
+    tiles = prod(map(ceil_divide, schedule.box, schedule.rows)) * ceil_divide(schedule.output_block, filters.columns)
+    turns = tiles * prod(filters.direct_taps) * ceil_divide(filters.input_channels, task.lanes)
+    lookahead = Lookahead(task, kernel, upcoming, turns)
+    if inputs.transformed:
+        windows = FlatWindows(task, inputs, outputs, place, filters.input_channels)
+        weights = task.offset(task.argument(0), _column_tile(filters, results, 0) * filters.strides[0])
+        with equal_where_flat(task, kernel, windows, weights, results):
+            inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
+            _correlate(task, kernel, inputs, outputs, place, results, lookahead)
+            outputs.transform(_matrices(kernel, lambda t: t.output), place, results, to_slots=False)
+    else:
+        _correlate(task, kernel, inputs, outputs, place, results, lookahead)
+    parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
+    outputs.run(kernel.epilogue, place, results, parts)
+
+
+def _correlate(
+    task: Task, kernel: Correlate, inputs: Side, outputs: Side, place: Place, results: Channels, lookahead: Lookahead
+) -> None:
+    schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
+    tile_stride, position_stride, *tap_strides, _, _ = filters.strides
+    spreads = [axis.phases for axis in kernel.cuts]
+    source_strides, result_strides = inputs.slot_layout.strides[1:], outputs.slot_layout.strides[1:]
+    vector_stride = outputs.slot_layout.vector_stride
+    # With so few channels, a loop over the taps along the width would cost as much as their products.
+    looped = len(kernel.cuts) - (filters.input_channels <= UNROLL and spreads[-1] == 1)
+    with (
+        task.loop(0, prod(filters.points)) as position,
+        task.loop(0, results.count, filters.columns) as column,
+        task.loops(spreads) as phases,
+    ):
+        corner = _column_tile(filters, results, column) * tile_stride + position * position_stride
+        weights, source = task.offset(task.argument(0), corner), task.offset(inputs.slots, position * lanes)
+        result = position * lanes + column // lanes * vector_stride + dot(phases, result_strides)
+        with task.loops(place.cells, schedule.rows) as cell:
+            rows = grid_offsets(schedule.rows, inputs.cell_strides)
+            tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [lanes]))
+            with each_tap(task, kernel.cuts[:looped], phases[:looped]) as (taps, places):
+                left = task.offset(source, dot(cell, inputs.cell_strides) + dot(places, source_strides[:looped]))
+                right = task.offset(weights, dot(taps, tap_strides[:looped]))
+                for tap, met in kernel.cuts[-1].phase_taps(0) if looped < len(kernel.cuts) else [(0, 0)]:
+                    operands = task.offset(left, met * source_strides[-1]), task.offset(right, tap * tap_strides[-1])
+                    _sum_channels(task, kernel, tile, *operands, inputs.slot_layout.vector_stride, lookahead)
+            destination = task.offset(outputs.slots, result + dot(cell, outputs.cell_strides))
+            rows = grid_offsets(schedule.rows, outputs.cell_strides)
+            for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
+                task.store(value, address)
+
+
+def _column_tile(filters: Filters, results: Channels, column: Index) -> Index:
+    return results.group * filters.tiles_per_group + (results.start_in_group + column) // filters.columns
+
+
+def _sum_channels(
+    task: Task,
+    kernel: Correlate,
+    tile: RegisterTile,
+    left: Register,
+    right: Register,
+    vector_stride: int,
+    lookahead: Lookahead,
+) -> None:
+    lanes, columns = task.lanes, kernel.filters.columns
+    whole, rest = divmod(kernel.filters.input_channels, lanes)
+    for start, stop, width in ((0, whole, lanes), (whole, whole + 1, rest)):
+        if start == stop or width == 0:
+            continue
+        unroll = max(number for number in range(1, UNROLL + 1) if width % number == 0)
+        with task.loop(start, stop) as vector:
+            lookahead.take_turn()
+            with task.loop(0, width, unroll) as lane:
+                numbers = task.offset(left, vector * vector_stride + lane)
+                weights = task.offset(right, (vector * lanes + lane) * columns)
+                for step in range(unroll):
+                    tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
+                for offset in range(0, unroll * columns, LINE_FLOATS):
+                    task.prefetch(task.offset(weights, offset + WEIGHTS_AHEAD), level=1)
+
+
+def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
+    filters, schedule = kernel.filters, kernel.schedule
+    inputs, outputs = make_sides(task, kernel, gradient=True)
+    share, input_block, output_block = unravel(task.index, [kernel.input_blocks, kernel.output_blocks])
+    results = channel_block(task, output_block, schedule.output_block, filters.output_channels, filters.groups)
+    input_block = results.group * kernel.input_blocks + input_block
+    sources = channel_block(task, input_block, schedule.input_block, filters.input_channels, filters.groups)
+    sums = task.offset(task.argument(0), share * filters.elements)
+    with each_box_of_share(task, kernel, share) as (number, has_sums):
+        place = locate_box(task, kernel, number)
+        inputs.load(kernel.prologue, place, sources)
+        inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
+        outputs.load(kernel.gradient_prologue, place, results)
+        outputs.transform(_matrices(kernel, lambda t: transpose(t.output)), place, results, to_slots=True)
+        upcoming = next_box_of_share(task, kernel, number, (inputs, sources), (outputs, results))
+        tiles = prod(map(ceil_divide, (*filters.direct_taps, schedule.input_block), schedule.rows))
+        tiles *= ceil_divide(schedule.output_block, filters.columns)
+        lookahead = Lookahead(task, kernel, upcoming, tiles * turns_in(schedule.box))
+        _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums, lookahead)
+
+
+def _sum_cells(
+    task: Task,
+    kernel: CorrelateGradient,
+    inputs: Side,
+    outputs: Side,
+    place: Place,
+    sources: Channels,
+    results: Channels,
+    sums: Register,
+    has_sums: Register,
+    lookahead: Lookahead,
+) -> None:
+    schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
+    tile_stride, position_stride, *row_strides, _ = filters.strides
+    source_strides = [
+        s * axis.axis.dilation for s, axis in zip(inputs.slot_layout.strides[1:], kernel.cuts, strict=True)
+    ]
+    source_vector, result_vector = inputs.slot_layout.vector_stride, outputs.slot_layout.vector_stride
+    with (
+        task.loop(0, prod(filters.points)) as position,
+        task.loop(0, results.count, filters.columns) as column,
+        task.loops([*filters.direct_taps, sources.count], schedule.rows) as (*taps, channel),
+    ):
+        source = position * lanes + dot(taps, source_strides) + channel // lanes * source_vector + channel % lanes
+        left = task.offset(inputs.slots, source)
+        right = task.offset(outputs.slots, position * lanes + column // lanes * result_vector)
+        rows = grid_offsets(schedule.rows, [*source_strides, 1])
+        tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [result_vector]))
+        corner = _column_tile(filters, results, column) * tile_stride + position * position_stride
+        destination = task.offset(sums, corner + dot([*taps, sources.start_in_group + channel], row_strides))
+        rows = grid_offsets(schedule.rows, row_strides)
+        for row in rows:
+            for offset in range(0, filters.columns, LINE_FLOATS):
+                task.prefetch(task.offset(destination, row + offset), level=1)
+        with lookahead.each_cell(place.cells) as cell:
+            tile.accumulate(
+                task.offset(left, dot(cell, inputs.cell_strides)), task.offset(right, dot(cell, outputs.cell_strides))
+            )
+        finished = list(tile.results(destination, rows, grid_offsets([schedule.vectors], [lanes])))
+        add_to_share(task, finished, has_sums)
+
+
+def _matrices(kernel: Tiled, pick: Callable[[Transforms], Matrix]) -> list[Matrix | None]:
+    return [pick(transforms(axis.pieces)) if axis.pieces else None for axis in kernel.cuts]

@@ -1,0 +1,42 @@
+"""From a kernel description to LLVM text."""
+
+from dataclasses import dataclass
+
+from fuseline.codegen.cpu.channelwise import generate_depthwise, generate_depthwise_gradient, generate_pool
+from fuseline.codegen.cpu.convolution import generate_correlate, generate_gradient
+from fuseline.codegen.cpu.filters import generate_pack, generate_unpack
+from fuseline.codegen.cpu.remap import generate_remap
+from fuseline.codegen.cpu.statistics import generate_merge
+from fuseline.codegen.cpu.sweep import generate_sweep
+from fuseline.codegen.cpu.task import Task, module
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Kernel, Merge, Pack, Pool, Remap, Sweep, Unpack
+from fuseline.perf.machine import Target
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    scratch_floats: int
+    """For each thread."""
+
+
+def generate(kernel: Kernel, target: Target, architecture: str) -> Source:
+    task = Task(target.lanes)
+    match kernel:
+        case Sweep():
+            generate_sweep(task, kernel)
+        case Merge():
+            generate_merge(task, kernel)
+        case Pack():
+            generate_pack(task, kernel)
+        case Unpack():
+            generate_unpack(task, kernel)
+        case Correlate():
+            (generate_depthwise if kernel.convolution.channelwise else generate_correlate)(task, kernel)
+        case CorrelateGradient():
+            (generate_depthwise_gradient if kernel.convolution.channelwise else generate_gradient)(task, kernel)
+        case Pool():
+            generate_pool(task, kernel)
+        case Remap():
+            generate_remap(task, kernel)
+    return Source(module(task, architecture), task.scratch_floats)

@@ -1,1 +1,0 @@
-"""From a captured model to running kernels: frontend, plan, cpu."""

@@ -1,1 +1,0 @@
-"""The CPU back end: LLVM generators, the code cache, memory and launches."""

@@ -1,0 +1,239 @@
+"""One call of a compiled model, or of one of its parts: whether and how Dynamo traces it."""
+
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.overrides import handle_torch_function
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fuseline.frontends.pytorch import interrupts, notices, torch_internals
+from fuseline.frontends.pytorch.backend import backend
+from fuseline.frontends.pytorch.driver import has_no_kernels_at_all
+from fuseline.frontends.pytorch.frozen import Freezer
+from fuseline.frontends.pytorch.inputs import in_usual_layouts, is_unusual
+from fuseline.frontends.pytorch.interpolation import Interpolating
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_CONVOLUTIONS = frozenset(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3))
+
+
+@dataclass
+class _State:
+    """Of one module. It is kept off the module, so that copying or pickling that never meets compiled code."""
+
+    freezer: Freezer = field(default_factory=Freezer)
+    traced: dict[tuple[Any, ...], Callable[..., Any]] = field(default_factory=dict)
+    entries: dict[tuple[str, ...] | None, FunctionType] = field(default_factory=dict)
+    told: set[str] = field(default_factory=set)
+    has_run: bool = False
+    is_lazy: bool = True
+    is_untraceable: bool = False
+    is_at_limit: bool = False
+    needs_own_layouts: bool = False
+    """It takes a `view` that only the strides of the caller's tensor allow."""
+
+
+@dataclass
+class _Outermost:
+    """What a call means for the calls of parts within it."""
+
+    is_at_limit: bool
+    runs_plainly: bool = False
+
+
+_states = WeakIdKeyDictionary()
+_outermost: ContextVar[_Outermost | None] = ContextVar("outermost_call", default=None)
+
+
+def forget(module: nn.Module) -> None:
+    _states.pop(module, None)
+
+
+def repack(module: nn.Module) -> None:
+    if module in _states:
+        _states[module].freezer.clear()
+
+
+def plain(module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
+    return type(module).forward(module, *arguments, **keywords)
+
+
+def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bool, is_part: bool) -> Any:
+    outer = _outermost.get()
+    if (outer and outer.runs_plainly) or torch_internals.needs_plain_operators() or has_no_kernels_at_all():
+        return plain(module, arguments, keywords)
+    leaves = torch_internals.tree_leaves((arguments, keywords))
+    held = [leaf.device_mesh.get_coordinate() is not None for leaf in leaves if torch_internals.is_global(leaf)]
+    # A rank outside the placement only follows the shapes, and so does FX.
+    if (held and not any(held)) or any(isinstance(leaf, fx.Proxy) for leaf in leaves):
+        return plain(module, arguments, keywords)
+    if subclassed := [leaf for leaf in leaves if _is_subclassed(leaf)]:
+        return _call_unwrapped(partial(call, module, freeze=freeze, is_part=is_part), subclassed, arguments, keywords)
+    state = _states.get(module) or _states.setdefault(module, _State())
+    if is_part and not state.has_run and torch_internals.is_in_backward():
+        # A checkpoint is recomputing what PyTorch ran, and must save the same tensors.
+        return plain(module, arguments, keywords)
+    freeze = freeze and not torch.is_grad_enabled() and not module.training
+    with (
+        interrupts.none_lost(),
+        notices.gathering(type(module).__name__, state.told),
+        _within(module, state) as outermost,
+        Interpolating() if held else nullcontext(),
+        state.freezer.calling(module) if freeze else nullcontext(),
+    ):
+        is_first, state.has_run = not state.has_run, True
+        if is_first and not outer:
+            _tell_of_torchscript(module)
+        state.is_lazy = state.is_lazy and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+        if state.is_lazy and is_first:
+            # Dynamo would take back the random numbers that a lazy layer draws for its weights.
+            return _plain_throughout(outermost, module, arguments, keywords)
+        if state.is_lazy or state.is_untraceable:
+            return plain(module, arguments, keywords)
+        traced, given = _traced(module, state, freeze, len(arguments) == 1 and not keywords), (arguments, keywords)
+        while True:
+            try:
+                with in_usual_layouts(given, () if state.needs_own_layouts else leaves) as usual:
+                    return traced(module, *usual)
+            except torch_internals.tracing_error() as error:
+                failure = error
+            if state.needs_own_layouts or _has_partly_run(failure) or not any(map(is_unusual, leaves)):
+                return _after_failure(failure, module, state, outermost, arguments, keywords)
+            state.needs_own_layouts = True
+
+
+def _plain_throughout(outermost: _Outermost, module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
+    try:
+        outermost.runs_plainly = True
+        return plain(module, arguments, keywords)
+    finally:
+        outermost.runs_plainly = False
+
+
+def _is_subclassed(value: Any) -> bool:
+    """True for subclasses that only dress up a plain tensor. Those that hold their data elsewhere can be traced."""
+    kind = type(value)
+    if not issubclass(kind, torch.Tensor) or kind is torch.Tensor or issubclass(kind, nn.Parameter):
+        return False
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _call_unwrapped(run: Callable[..., Any], subclassed: list[Any], arguments: Arguments, keywords: Keywords) -> Any:
+    """Tracing cannot see through such tensors. Passing the model off as one operator lets their class wrap the
+    results in its own way, which for MONAI's carries the metadata along."""
+
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        unwrapped = torch_internals.tree_map_only(
+            _is_subclassed, lambda tensor: tensor.as_subclass(torch.Tensor), (arguments, keywords)
+        )
+        # The class has switched its own kind's handlers off, which to Dynamo is a reason to trace again.
+        with torch_internals.subclass_handlers_on():
+            return run(*unwrapped)
+
+    return handle_torch_function(forward, subclassed, *arguments, **keywords)
+
+
+@contextmanager
+def _within(module: nn.Module, state: _State) -> Iterator[_Outermost]:
+    """Past the limit a model runs in Python, where each of its parts would start tracing every new size."""
+    if outer := _outermost.get():
+        state.is_at_limit |= outer.is_at_limit
+        yield outer
+        return
+    token = _outermost.set(outermost := _Outermost(state.is_at_limit))
+    try:
+        yield outermost
+    finally:
+        _outermost.reset(token)
+    if outermost.is_at_limit and not state.is_at_limit:
+        # Dropping old traces instead would spend seconds on each new size, which may never come again.
+        state.is_at_limit = True
+        warnings.warn(
+            f"Fuseline has compiled this {type(module).__name__} for {torch_internals.RECOMPILE_LIMIT} combinations of "
+            "input shape, mode and thread count. Those stay fast, and any others run at PyTorch's speed. "
+            "Pad or crop the inputs to fewer sizes, or run with TORCH_LOGS=recompiles to see what varies.",
+            stacklevel=2,
+        )
+
+
+def _traced(module: nn.Module, state: _State, freeze: bool, has_one_input: bool) -> Callable[..., Any]:
+    is_chain = has_one_input and type(module).forward is nn.Sequential.forward
+    layers = torch_internals.child_names(module) if is_chain else None
+    key = layers, freeze, torch_internals.has_global_hooks(), state.is_at_limit
+    if key not in state.traced:
+        # Dynamo keeps its traces on the code object, so each module needs its own.
+        if layers not in state.entries:
+            state.entries[layers] = (
+                FunctionType(plain.__code__.replace(), globals()) if layers is None else _chain(layers)
+            )
+            weakref.finalize(state, torch_internals.forget_traces, state.entries[layers].__code__).atexit = False
+        decorator = torch_internals.with_known_traces if state.is_at_limit else _tracer(*key[1:3])
+        state.traced[key] = decorator(state.entries[layers])
+    return state.traced[key]
+
+
+def _chain(layers: tuple[str, ...]) -> FunctionType:
+    """`Sequential.forward` without its loop, in which Dynamo could not go on after a graph break."""
+    steps = "".join(f"    x = getattr(module, {name!r})(x)\n" for name in layers)
+    source = f"def {plain.__name__}(module, arguments, keywords):\n    x = arguments[0]\n{steps}    return x"
+    return FunctionType(compile(source, "<Sequential>", "exec").co_consts[0], globals())
+
+
+@cache
+def _tracer(freeze: bool, _has_global_hooks: bool) -> Callable[..., Any]:
+    """Dynamo does not notice the first global hook, but it keeps the traces of different backends apart."""
+    return torch_internals.tracer(lambda module, inputs: backend(module, inputs, frozen=freeze), _attempting)
+
+
+@contextmanager
+def _attempting(attempt: torch_internals.Attempt) -> Iterator[None]:
+    interrupts.raise_if_lost()
+    with interrupts.held():
+        yield
+    code, outermost = attempt.code, _outermost.get()
+    if attempt.reached_limit and outermost:
+        outermost.is_at_limit = True
+    elif not attempt.traced and not _CONVOLUTIONS.isdisjoint(code.co_names) and code.co_name != "_conv_forward":
+        notices.tell(f"PyTorch cannot trace {code.co_qualname}; TORCH_LOGS=graph_breaks names the line")
+
+
+def _tell_of_torchscript(model: nn.Module) -> None:
+    scripted = {name: part for name, part in model.named_modules() if isinstance(part, torch.jit.ScriptModule)}
+    for name, part in scripted.items():
+        if name.rpartition(".")[0] not in scripted and any(weight.dim() > 2 for weight in part.parameters()):
+            notices.tell(f"{name} is TorchScript")
+
+
+def _has_partly_run(failure: Exception) -> bool:
+    return any(frame.f_code.co_name == plain.__name__ for frame, _ in traceback.walk_tb(failure.__traceback__))
+
+
+def _after_failure(
+    failure: Exception,
+    module: nn.Module,
+    state: _State,
+    outermost: _Outermost,
+    arguments: Arguments,
+    keywords: Keywords,
+) -> Any:
+    """The tracer buries the message under its own. Eager raises the error that the user's code knows."""
+    result = _plain_throughout(outermost, module, arguments, keywords)
+    if _has_partly_run(failure):
+        # The part before a graph break has now run twice, so this result cannot be trusted.
+        raise failure
+    state.is_untraceable = True
+    reason = str(failure).strip().partition("\n")[0]
+    notices.tell(f"its {type(module).__name__}.forward runs without Fuseline, as PyTorch cannot trace it: {reason}")
+    return result

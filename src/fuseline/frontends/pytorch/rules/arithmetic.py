@@ -1,0 +1,134 @@
+"""Arithmetic and comparisons, with broadcasting."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuseline.frontends.pytorch.lowering import DeclinedError, Fields, Lowering, Rule, example_of
+from fuseline.frontends.pytorch.rules.registry import aten, lowers, operands
+from fuseline.ir import activations
+from fuseline.ir.graph import Function
+from fuseline.ir.layout import as_field
+
+
+def _arithmetic(function: Function) -> Rule:
+    def rule(lowering: Lowering, *arguments: Node | float, alpha: float = 1) -> Fields:
+        values = operands(lowering, *arguments[: function.arity])
+        # The overloads that take a number pass alpha by position.
+        (scale,) = arguments[function.arity :] or (alpha,)
+        if scale != 1:
+            values[1] = lowering.builder.multiply(values[1], *operands(lowering, scale))
+        return lowering.builder.apply(function, *values)
+
+    return rule
+
+
+lowers(aten.add.Tensor, aten.add.Scalar)(_arithmetic(Function.ADD))
+lowers(aten.sub.Tensor, aten.sub.Scalar)(_arithmetic(Function.SUBTRACT))
+lowers(aten.mul.Tensor, aten.mul.Scalar)(_arithmetic(Function.MULTIPLY))
+lowers(aten.div.Tensor, aten.div.Scalar)(_arithmetic(Function.DIVIDE))
+lowers(aten.neg.default)(_arithmetic(Function.NEGATE))
+lowers(aten.sqrt.default)(_arithmetic(Function.SQRT))
+lowers(aten.rsqrt.default)(_arithmetic(Function.RSQRT))
+lowers(aten.exp.default)(_arithmetic(Function.EXP))
+lowers(aten.log.default)(_arithmetic(Function.LOG))
+
+
+@lowers(aten.rsub.Scalar, aten.rsub.Tensor)
+def subtract_from(lowering: Lowering, x: Node, other: Node | float, alpha: float = 1) -> Fields:
+    return _arithmetic(Function.SUBTRACT)(lowering, other, x, alpha)
+
+
+@lowers(aten.addcmul.default)
+def multiply_add(lowering: Lowering, *tensors: Node, value: float = 1) -> Fields:
+    builder, (addend, left, right, scale) = lowering.builder, operands(lowering, *tensors, value)
+    return builder.multiply_add(left if scale == 1 else builder.multiply(left, scale), right, addend)
+
+
+@lowers(aten.pow.Tensor_Scalar, aten.reciprocal.default)
+def power(lowering: Lowering, x: Node, exponent: float = -1) -> Fields:
+    builder, base = lowering.builder, lowering.field(x)
+    if isinstance(exponent, complex) or abs(exponent) not in (0.5, 1, 2, 3):
+        raise DeclinedError(f"only powers of ±1/2, ±1, ±2 and ±3 are fused, and this is {exponent}")
+    result = builder.apply(Function.SQRT if abs(exponent) < 1 else Function.COPY, base)
+    for _ in range(1, int(abs(exponent))):
+        result = builder.multiply(result, base)
+    return result if exponent > 0 else builder.divide(1.0, result)
+
+
+@lowers(aten.abs.default)
+def absolute(lowering: Lowering, x: Node) -> Fields:
+    return activations.absolute(lowering.builder, lowering.field(x))
+
+
+@lowers(aten.sgn.default)
+def sign(lowering: Lowering, x: Node) -> Fields:
+    builder, field = lowering.builder, lowering.field(x)
+    return builder.select(builder.less(0.0, field), 1.0, builder.select(builder.less(field, 0.0), -1.0, 0.0))
+
+
+def _extreme(largest: bool) -> Rule:
+    def rule(lowering: Lowering, *arguments: Node) -> Fields:
+        builder, (left, right) = lowering.builder, operands(lowering, *arguments)
+        chosen = builder.select(builder.less(*((left, right) if largest else (right, left))), right, left)
+        # A NaN on either side wins.
+        return builder.select(builder.equal(right, right), chosen, right)
+
+    return rule
+
+
+lowers(aten.maximum.default)(_extreme(largest=True))
+lowers(aten.minimum.default)(_extreme(largest=False))
+
+
+def _comparison(function: Function, swapped: bool = False) -> Rule:
+    def rule(lowering: Lowering, left: Node, right: Node | float) -> Fields:
+        builder, values = lowering.builder, operands(lowering, left, right)
+        dtype = torch.result_type(example_of(left), example_of(right) if isinstance(right, Node) else right)
+        if dtype != torch.float32:
+            raise DeclinedError(f"only float32 is compared, and this is {dtype}")
+        return builder.apply(function, *(values[::-1] if swapped else values))
+
+    return rule
+
+
+lowers(aten.lt.Tensor, aten.lt.Scalar)(_comparison(Function.LESS))
+lowers(aten.le.Tensor, aten.le.Scalar)(_comparison(Function.LESS_EQUAL))
+lowers(aten.gt.Tensor, aten.gt.Scalar)(_comparison(Function.LESS, swapped=True))
+lowers(aten.ge.Tensor, aten.ge.Scalar)(_comparison(Function.LESS_EQUAL, swapped=True))
+lowers(aten.eq.Tensor, aten.eq.Scalar)(_comparison(Function.EQUAL))
+
+
+@lowers(aten.logical_and.default)
+def both(lowering: Lowering, left: Node, right: Node) -> Fields:
+    builder = lowering.builder
+    return builder.less(0.0, builder.select(lowering.mask(left), builder.select(lowering.mask(right), 1.0, 0.0), 0.0))
+
+
+@lowers(aten.where.self, aten.where.ScalarOther)
+def where(lowering: Lowering, condition: Node, if_set: Node | float, if_clear: Node | float) -> Fields:
+    return lowering.builder.select(lowering.mask(condition), *operands(lowering, if_set, if_clear))
+
+
+@lowers(aten.masked_fill.Scalar)
+def masked_fill(lowering: Lowering, x: Node, condition: Node, value: float) -> Fields:
+    return where(lowering, condition, value, x)
+
+
+@lowers(aten.scalar_tensor.default)
+def number(lowering: Lowering, value: float, **_: Any) -> Fields:
+    return lowering.builder.apply(Function.COPY, *operands(lowering, value))
+
+
+@lowers(aten.clone.default, aten._to_copy.default)
+def clone(lowering: Lowering, x: Node, **_: Any) -> Fields:
+    """The lowering gives every result its traced dtype and layout, and declines other devices and dtypes."""
+    field = lowering.any_field(x)
+    # Our own values never change, so they need no copy. PyTorch's might, which may be why it is cloned.
+    return field if field.strides is None else lowering.builder.apply(Function.COPY, field)
+
+
+@lowers(aten.copy.default)
+def copy(lowering: Lowering, _: Node, source: Node, non_blocking: bool = False) -> Fields:
+    return lowering.builder.apply(Function.COPY, *operands(lowering, source), shape=as_field(lowering.result_shape))

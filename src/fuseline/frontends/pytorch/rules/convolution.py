@@ -1,0 +1,84 @@
+"""Convolution: dense, grouped and depthwise, ordinary and transposed."""
+
+from torch.fx import Node
+
+from fuseline.frontends.pytorch.lowering import ChoiceError, DeclinedError, Fields, Lowering, example_of
+from fuseline.frontends.pytorch.rules.registry import aten, lowers, only, per_axis, require_cpu
+from fuseline.ir.graph import DEPTH, Shape, Statistic, Value, Window
+from fuseline.ir.layout import as_field, planned
+from fuseline.perf.delegation import delegation_saves
+
+
+def _window(
+    weight: Value, stride: list[int], padding: list[int], dilation: list[int], added: list[int], groups: int, rank: int
+) -> Window:
+    axes = rank - 2
+    if any(extra >= step for extra, step in zip(per_axis(added, axes, 0), per_axis(stride, axes), strict=True)):
+        raise DeclinedError("its output padding is a whole stride, so it is no convolution's transpose")
+    return Window(
+        weight.shape[DEPTH:], per_axis(stride, axes), per_axis(padding, axes, 0), per_axis(dilation, axes), groups
+    )
+
+
+@lowers(aten.convolution.default)
+def convolution(
+    lowering: Lowering,
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Fields:
+    require_cpu(lowering, "convolutions stay with cuDNN")
+    filters, shape = lowering.field(weight), lowering.result_shape
+    window = _window(filters, stride, padding, dilation, output_padding, groups, len(shape))
+    _require_gain(lowering, window, [(lowering.field(x).shape, as_field(shape), transposed, False)])
+    result = lowering.builder.convolve(lowering.field(x), filters, window, transposed, as_field(shape))
+    return result if bias is None else lowering.builder.add(result, lowering.field(bias))
+
+
+@lowers(aten.convolution_backward.default)
+def convolution_backward(
+    lowering: Lowering,
+    gradient: Node,
+    x: Node,
+    weight: Node,
+    bias_sizes: list[int] | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    wanted: list[bool],
+) -> Fields:
+    require_cpu(lowering, "convolutions stay with cuDNN")
+    builder, filters = lowering.builder, lowering.field(weight)
+    window = _window(filters, stride, padding, dilation, output_padding, groups, example_of(x).dim())
+    incoming, source = lowering.field(gradient), lowering.field(x)
+    sides = (incoming.shape, source.shape) if transposed else (source.shape, incoming.shape)
+    parts = [(incoming.shape, source.shape, not transposed, False), (*sides, False, True)]
+    _require_gain(lowering, window, [part for part, keep in zip(parts, wanted, strict=False) if keep])
+    bias_gradient = lowering.channel_sums.get(incoming) or builder.reduce(Statistic.TOTAL, incoming, True)[0]
+    # A transposed convolution is an ordinary one with its two sides swapped.
+    weight_gradient = builder.weight_gradient(*((incoming, source) if transposed else (source, incoming)), window)
+    results = builder.convolve(incoming, filters, window, not transposed, source.shape), weight_gradient, bias_gradient
+    return only(wanted, results)
+
+
+def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, Shape, bool, bool]]) -> None:
+    """Each part is a source, a result, whether it is transposed, and whether it is the weight gradient."""
+    options = lowering.options
+    if options.force:
+        return
+    batch = lowering.typical_batch
+    saved = sum(
+        delegation_saves(planned(a, batch), planned(b, batch), window, t, g, options.machine, options.winograd)
+        for a, b, t, g in parts
+    )
+    if saved > 0:
+        raise ChoiceError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")

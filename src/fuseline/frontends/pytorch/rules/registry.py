@@ -1,0 +1,67 @@
+"""The table of rules, and what they have in common."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuseline.frontends.pytorch.lowering import ChoiceError, DeclinedError, Fields, Lowering, Rule
+from fuseline.ir.builder import Operand
+from fuseline.ir.graph import CHANNEL, DEPTH, RANK, AxisMap, Shape, Value
+
+aten = torch.ops.aten
+RULES: dict[Any, Rule] = {}
+ALIASES = (aten.detach.default, aten.alias.default)
+
+
+def lowers(*operators: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
+
+
+def require_cpu(lowering: Lowering, otherwise: str) -> None:
+    """A GPU has no kernels with an anchor."""
+    if lowering.options.machine.target.is_gpu:
+        raise ChoiceError(f"on a GPU, {otherwise}")
+
+
+def resample(lowering: Lowering, field: Value, matrices: Sequence[AxisMap | None], fill: float = 0) -> Value:
+    if any(matrices):
+        require_cpu(lowering, "what moves or mixes voxels stays with PyTorch")
+    return lowering.builder.resample(field, matrices, float(fill))
+
+
+def operands(lowering: Lowering, *arguments: Node | float) -> list[Operand]:
+    """Broadcast to the result's number of axes."""
+    if any(isinstance(argument, complex) for argument in arguments):
+        raise DeclinedError("the kernels take real numbers")
+    rank = len(lowering.result_shape)
+    return [lowering.field(a, rank) if isinstance(a, Node) else float(a) for a in arguments]
+
+
+def only(wanted: list[bool], results: Sequence[Value]) -> Fields:
+    return [result if keep else None for keep, result in zip(wanted, results, strict=True)]
+
+
+def per_axis(numbers: Sequence[int], axes: int, fill: int = 1) -> Shape:
+    """Along depth, height and width. One number stands for all the tensor's own axes."""
+    return (*[fill] * (RANK - DEPTH - axes), *(list(numbers) * axes if len(numbers) == 1 else numbers))
+
+
+def field_axis(axis: int, rank: int) -> int:
+    """Where a tensor's axis lies in its field."""
+    if rank < 2:
+        return CHANNEL
+    return axis % rank if axis % rank < DEPTH else axis % rank + RANK - rank
+
+
+def source_of(node: Node) -> Node:
+    """The operator that made a result which backward has kept."""
+    while node.target in ALIASES or node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node

@@ -1,0 +1,183 @@
+"""Pooling, interpolation, and padding with a field's own numbers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuseline.frontends.pytorch.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
+from fuseline.frontends.pytorch.lowering import DeclinedError, Fields, Lowering, example_of
+from fuseline.frontends.pytorch.rules.registry import aten, lowers, per_axis, require_cpu, source_of
+from fuseline.ir import maps
+from fuseline.ir.graph import CHANNEL, DEPTH, RANK, AxisMap, External, Shape, Value, Window
+from fuseline.ir.layout import as_field, channels_last, dense_strides
+
+Maps = Callable[..., Sequence[AxisMap | None]]
+"""Takes the lengths of the input's and of the output's voxel axes, then the operator's further arguments."""
+WIDEST_MAX_POOL = 64
+"""The taps along a row are unrolled, and LLVM's time grows faster than their number."""
+
+
+def _voxel_axes(lowering: Lowering, shape: Sequence[int], axes: int | None) -> Shape:
+    require_cpu(lowering, "pooling and resampling stay with PyTorch")
+    if axes is not None and len(shape) != axes + 2:
+        raise DeclinedError("the input has no batch axis")
+    return tuple(shape[2:])
+
+
+def _lower_linear(forward: Any, backward: Any, axes: int | None, describe: Maps) -> None:
+    """The backward operator takes the gradient, the input or its shape, and then what the forward one does."""
+
+    def field_maps(lowering: Lowering, shapes: list[Sequence[int]], arguments: Any) -> list[AxisMap | None]:
+        found = describe(*(_voxel_axes(lowering, shape, axes) for shape in shapes), *arguments)
+        return [*[None] * (RANK - DEPTH - len(found)), *found]
+
+    @lowers(forward)
+    def rule(lowering: Lowering, x: Node, *arguments: Any) -> Fields:
+        field = lowering.field(x)
+        return lowering.builder.resample(
+            field, field_maps(lowering, [example_of(x).shape, lowering.result_shape], arguments)
+        )
+
+    @lowers(backward)
+    def gradient_rule(lowering: Lowering, gradient: Node, _: Any, *arguments: Any) -> Fields:
+        field = lowering.field(gradient)
+        found = field_maps(lowering, [lowering.result_shape, example_of(gradient).shape], arguments)
+        return lowering.builder.resample(field, list(map(maps.transposed, found)))
+
+
+def _average(
+    inputs: Shape,
+    outputs: Shape,
+    kernel: list[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> list[AxisMap | None]:
+    axes = len(inputs)
+    taps, steps, pads = (per_axis(numbers, axes)[-axes:] for numbers in (kernel, stride or kernel, padding))
+    # The maps multiply, so a given divisor goes to one axis, and the others only add.
+    divisors = [divisor] + [divisor and 1] * (axes - 1)
+    return list(map(maps.average, inputs, outputs, taps, steps, pads, divisors, [counts_padding] * axes))
+
+
+def _adaptive_average(inputs: Shape, outputs: Shape, *_: Any) -> list[AxisMap | None]:
+    return list(map(maps.adaptive_average, inputs, outputs))
+
+
+def _padding(mode: str, inputs: Shape, outputs: Shape, amounts: list[int]) -> list[AxisMap | None]:
+    return [maps.padding(*each, mode) for each in zip(inputs, amounts[-2::-2], amounts[::-2], strict=True)]
+
+
+def _interpolation(
+    inputs: Shape,
+    outputs: Shape,
+    size: Any,
+    scales: list[float] | None,
+    mode: str,
+    align_corners: bool | None,
+    recompute: bool,
+) -> list[AxisMap | None]:
+    geometry = list(zip(inputs, outputs, [None] * len(inputs) if recompute or not scales else scales, strict=True))
+    if not mode.startswith("nearest"):
+        return [maps.linear(*each, bool(align_corners)) for each in geometry]
+    found = [maps.nearest(*each, centred=mode == "nearest-exact") for each in geometry]
+    for matrix, (before, after, scale) in zip(found, geometry, strict=True):
+        # Some of PyTorch's kernels take these two cases by their lengths alone, and some by the scale.
+        if after in (before, 2 * before) and matrix != maps.nearest(before, after, None, centred=False):
+            raise DeclinedError(f"PyTorch's kernels disagree on scaling {before} numbers by {scale}")
+    return found
+
+
+_lower_linear(INTERPOLATE, INTERPOLATE_BACKWARD, None, _interpolation)
+_FAMILIES: dict[str, tuple[Shape, Maps]] = {
+    "avg_pool": ((2, 3), _average),
+    "_adaptive_avg_pool": ((2, 3), _adaptive_average),
+    "reflection_pad": ((1, 2, 3), partial(_padding, "reflect")),
+    "replication_pad": ((1, 2, 3), partial(_padding, "replicate")),
+}
+for _name, (_ranks, _describe) in _FAMILIES.items():
+    for _axes in _ranks:
+        _forward, _backward = (getattr(aten, f"{_name}{_axes}d{suffix}").default for suffix in ("", "_backward"))
+        _lower_linear(_forward, _backward, _axes, _describe)
+
+
+def _max_pool(
+    axes: int,
+    lowering: Lowering,
+    x: Node,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Fields:
+    _voxel_axes(lowering, example_of(x).shape, axes)
+    field, (result, _) = lowering.field(x), lowering.node.meta["val"]
+    geometry = (
+        per_axis(kernel, axes),
+        per_axis(stride or kernel, axes),
+        per_axis(padding, axes, 0),
+        per_axis(dilation, axes),
+    )
+    window = Window(*geometry, groups=field.shape[CHANNEL])
+    if any(gap > size for gap, size in zip(window.dilation, field.shape[DEPTH:], strict=True)):
+        raise DeclinedError("its dilation may step over the whole input")
+    if window.kernel[-1] > WIDEST_MAX_POOL:
+        raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
+    largest, winners = lowering.builder.max_pool(field, window, as_field(result.shape))
+    lowering.winners[lowering.node] = winners, window
+    return [largest, partial(_indices, lowering, winners, window, field.shape[DEPTH:])]
+
+
+def _indices(lowering: Lowering, winners: Value, window: Window, extent: Shape, example: torch.Tensor) -> Value:
+    """PyTorch's indices count the voxels of the input, where ours count the taps of a window."""
+
+    def convert(taps: torch.Tensor) -> list[torch.Tensor]:
+        remaining, total = taps.long(), torch.zeros((), dtype=torch.int64, device=taps.device)
+        for axis in reversed(range(len(extent))):
+            outputs = torch.arange(taps.shape[DEPTH + axis], device=taps.device).view(-1, *[1] * (2 - axis))
+            inside = remaining % window.kernel[axis] * window.dilation[axis]
+            total = (
+                total + (outputs * window.stride[axis] - window.padding[axis] + inside) * dense_strides(extent)[axis]
+            )
+            remaining = remaining // window.kernel[axis]
+        return [total.new_empty_strided(shape, strides).copy_(total.reshape(shape))]
+
+    builder, shape, strides = lowering.builder, tuple(example.shape), example.stride()
+    result, taps = (
+        builder.tensor(shape, strides, torch.int64),
+        builder.export(winners, winners.shape, channels_last(winners.shape)),
+    )
+    builder.external(
+        External("indices", "indices are torch.int64, which the kernels do not write", convert), [taps], [result]
+    )
+    return result
+
+
+def _adaptive_max_pool(axes: int, lowering: Lowering, x: Node, sizes: list[int]) -> Fields:
+    shapes = example_of(x).shape, lowering.node.meta["val"][0].shape
+    pairs = list(zip(*(_voxel_axes(lowering, shape, axes) for shape in shapes), strict=True))
+    if any(outputs == 0 or inputs % outputs for inputs, outputs in pairs):
+        raise DeclinedError("its windows differ in size")
+    return _max_pool(axes, lowering, x, [inputs // outputs for inputs, outputs in pairs])
+
+
+@lowers(aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default)
+@lowers(aten.adaptive_max_pool2d_backward.default, aten.adaptive_max_pool3d_backward.default)
+def max_pool_backward(lowering: Lowering, gradient: Node, *arguments: Any) -> Fields:
+    if (forward := source_of(arguments[-1])) not in lowering.winners:
+        raise DeclinedError("its forward pass was left to PyTorch")
+    winners, window = lowering.winners[forward]
+    return lowering.builder.max_pool_gradient(
+        lowering.field(gradient), winners, window, as_field(lowering.result_shape)
+    )
+
+
+for _axes in (2, 3):
+    lowers(getattr(aten, f"max_pool{_axes}d_with_indices").default)(partial(_max_pool, _axes))
+    lowers(getattr(aten, f"adaptive_max_pool{_axes}d").default)(partial(_adaptive_max_pool, _axes))

@@ -1,0 +1,144 @@
+"""Turns expressions into the straight-line code of a prologue or an epilogue."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from fuseline.ir.graph import (
+    CHANNEL,
+    ChannelSlice,
+    Concatenate,
+    Constant,
+    Function,
+    Pointwise,
+    Shape,
+    Statistic,
+    Value,
+)
+from fuseline.ir.kernels import ANCHOR, Access, Accumulate, Apply, Body, Load, Segment, Step, Store
+from fuseline.plan.expressions import Expressions
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a field lies in memory."""
+
+    buffer: Value
+    strides: Shape
+    packed: bool = False
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The buffer into which a statistic's parts go."""
+
+    operand: Value
+    statistic: Statistic
+    buffer: Value
+    per_sample: bool
+
+
+@dataclass
+class Signature:
+    """A kernel's arguments, numbered in the order of their first use."""
+
+    positions: dict[Value, int] = field(default_factory=dict)
+
+    def position(self, buffer: Value) -> int:
+        return self.positions.setdefault(buffer, len(self.positions))
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A value as one segment sees it."""
+
+    value: Value
+    channel: int
+    """The value's channel at the segment's first."""
+    moves: bool
+    """False under a broadcast along channels."""
+
+
+@dataclass
+class BodyWriter:
+    expressions: Expressions
+    placements: Mapping[Value, Placement]
+    signature: Signature
+    restride: Callable[[Shape], Shape] = tuple
+    """From a field's strides to those along the kernel's own axes."""
+    streams: bool = False
+
+    def prologue(self, value: Value) -> Body:
+        breaks = self.expressions.reading(value).breaks
+        segments = []
+        for start, stop in pairwise((0, *breaks, value.shape[CHANNEL])):
+            steps: dict[Step, int] = {}
+            result = self._evaluate(_use(value, start), steps, {}, (), None)
+            segments.append(Segment(start, stop, tuple(steps), (Store(result, Access(ANCHOR)),)))
+        return tuple(segments)
+
+    def epilogue(
+        self, bounds: Sequence[int], anchor: Value | None, stores: Sequence[Value], partials: Sequence[Partial]
+    ) -> Body:
+        segments = []
+        for start, stop in pairwise(bounds):
+            steps: dict[Step, int] = {}
+            known: dict[_Use, int] = {}
+            roots = [*stores, *(partial.operand for partial in partials)]
+            results = {root: self._evaluate(_use(root, start), steps, known, stores, anchor) for root in roots}
+            written = tuple(Store(results[value], self._access(_use(value, start), self.streams)) for value in stores)
+            accumulations = tuple(
+                Accumulate(results[p.operand], self.signature.position(p.buffer), p.statistic, p.per_sample)
+                for p in partials
+            )
+            segments.append(Segment(start, stop, tuple(steps), written, accumulations))
+        return tuple(segments)
+
+    def _evaluate(
+        self, root: _Use, steps: dict[Step, int], known: dict[_Use, int], own: Sequence[Value], anchor: Value | None
+    ) -> int:
+        """Adds the steps that the root needs. It keeps its own stack, as chains can be thousands of nodes long."""
+        pending = [root]
+        while pending:
+            use = pending[-1]
+            computed = use.value is not anchor and (use.value in own or self.expressions.is_inlined(use.value))
+            operands = self._operands(use) if computed else []
+            if missing := [operand for operand in operands if operand not in known]:
+                pending.extend(reversed(missing))
+                continue
+            pending.pop()
+            operation = self.expressions.graph.producers[use.value].operation
+            step: Step
+            if not computed:
+                step = Load(Access(ANCHOR) if use.value is anchor else self._access(use))
+            elif isinstance(operation, Constant):
+                step = operation
+            elif isinstance(operation, Pointwise) and operation.function is not Function.COPY:
+                step = Apply(operation.function, tuple(known[operand] for operand in operands))
+            else:
+                known[use] = known[operands[0]]
+                continue
+            known[use] = steps.setdefault(step, len(steps))
+        return known[root]
+
+    def _operands(self, use: _Use) -> list[_Use]:
+        node, channel = self.expressions.graph.producers[use.value], use.channel
+        inputs = node.inputs
+        if isinstance(node.operation, ChannelSlice):
+            channel += node.operation.start
+        elif isinstance(node.operation, Concatenate):
+            while channel >= inputs[0].shape[CHANNEL]:
+                channel, inputs = channel - inputs[0].shape[CHANNEL], inputs[1:]
+            inputs = inputs[:1]
+        return [_use(value, channel, use.moves) for value in inputs]
+
+    def _access(self, use: _Use, streamed: bool = False) -> Access:
+        placement = self.placements[use.value]
+        strides = list(self.restride(placement.strides))
+        offset = use.channel * strides[CHANNEL]
+        strides[CHANNEL] *= use.moves
+        return Access(self.signature.position(placement.buffer), tuple(strides), offset, placement.packed, streamed)
+
+
+def _use(value: Value, channel: int, moves: bool = True) -> _Use:
+    return _Use(value, 0, False) if value.shape[CHANNEL] == 1 else _Use(value, channel, moves)

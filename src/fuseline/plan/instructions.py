@@ -1,0 +1,293 @@
+"""Turns groups into instructions: lays out each stored value and describes each kernel."""
+
+from collections.abc import Set
+from dataclasses import replace
+from math import prod
+
+import torch
+
+from fuseline.ir.graph import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    WIDTH,
+    Constant,
+    Convolve,
+    External,
+    Graph,
+    MaxPool,
+    MaxPoolGradient,
+    Node,
+    Origin,
+    Reduce,
+    ReduceChannels,
+    Resample,
+    Shape,
+    Statistic,
+    Value,
+    View,
+    WeightGradient,
+    Window,
+)
+from fuseline.ir.kernels import (
+    Access,
+    Body,
+    Correlate,
+    CorrelateGradient,
+    Kernel,
+    Merge,
+    Pack,
+    Pool,
+    Remap,
+    Sweep,
+    Tiled,
+    Unpack,
+)
+from fuseline.ir.layout import (
+    ceil_divide,
+    channels_last,
+    dense_strides,
+    planned,
+    planned_bytes,
+    round_up,
+    significant,
+    typical_batch,
+)
+from fuseline.ir.program import Fallback, Instruction, Launch
+from fuseline.ir.tiling import Convolution, describe_convolution
+from fuseline.perf.convolution import gradient_shares
+from fuseline.perf.machine import Machine
+from fuseline.perf.remapping import choose_remap_box
+from fuseline.perf.schedule import Scheduler
+from fuseline.plan.bodies import BodyWriter, Partial, Placement, Signature
+from fuseline.plan.expressions import Expressions
+from fuseline.plan.fusion import Group
+from fuseline.plan.simplify import feeding_prologues
+from fuseline.plan.sweeps import Walk, choose_walk
+
+# A convolution's result passes the caches by if it would take more of the last one than this. Its operands and
+# its neighbours' need the rest. On a Zen 3 that took a twentieth off the 3D U-Net's and MobileNet's training steps.
+CACHED_SHARE = 0.25
+
+
+class InstructionWriter:
+    """Takes groups in the order in which they run."""
+
+    def __init__(
+        self, graph: Graph, stored: Set[Value], groups: list[Group], machine: Machine, scheduler: Scheduler
+    ) -> None:
+        self.graph, self.machine, self.scheduler = graph, machine, scheduler
+        self.expressions = Expressions(graph, stored)
+        self.instructions: dict[bool, list[Instruction]] = {False: [], True: []}
+        """By whether they belong to backward."""
+        self._backward, self._origins = False, tuple[Origin, ...]()
+        self._numbers = graph.unused_numbers()
+        self._read = {value for group in groups for value in group.reads}
+        self._feeding_prologues = feeding_prologues(graph)
+        self._batch = typical_batch(value.shape for value in graph.inputs)
+        self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
+        # A field that we compute for PyTorch is allocated as the tensor that PyTorch is to see.
+        views = (node for node in graph.nodes if isinstance(node.operation, View))
+        exported = {node.inputs[0]: node.output for node in views if graph.is_ours(node.inputs[0])}
+        self._placements = {
+            value: Placement(exported.get(base := graph.base(value), base), significant(value.shape, value.strides))
+            for value in graph.users
+            if value.strides is not None
+        }
+
+    def write(self, group: Group) -> None:
+        self._backward, self._origins = group.backward, self._origins_of(group)
+        if group.anchor is None:
+            self._sweep(group)
+            return
+        match group.anchor.operation:
+            case External() as operation:
+                self.instructions[self._backward].append(
+                    Fallback(operation, group.anchor.inputs, group.anchor.outputs, self._origins)
+                )
+            case Reduce() as operation:
+                self._merge(group.anchor, operation)
+            case Convolve() as operation:
+                self._correlate(group, group.anchor, operation)
+            case WeightGradient(window):
+                self._weight_gradient(group.anchor, window)
+            case MaxPool(window) | MaxPoolGradient(window):
+                self._pool(group, group.anchor, window)
+            case Resample() | ReduceChannels() as operation:
+                self._remap(group, group.anchor, operation)
+
+    def _origins_of(self, group: Group) -> tuple[Origin, ...]:
+        anchor, expressions = group.anchor, self.expressions
+        nodes = [node for value in group.stores for node in expressions.computing(value).nodes]
+        operands = [operand for operand, _ in group.statistics]
+        nodes += [
+            user for operand in operands for user in self.graph.users[operand] if isinstance(user.operation, Reduce)
+        ]
+        operands += anchor.staged if anchor else ()
+        nodes += [node for operand in operands for node in expressions.reading(operand).nodes]
+        # A constant is shared by all who use it, so its origin says nothing.
+        nodes = sorted((n for n in nodes if not isinstance(n.operation, Constant)), key=self.graph.order.__getitem__)
+        return tuple(dict.fromkeys(node.origin for node in ([anchor, *nodes] if anchor else nodes) if node.origin))
+
+    def _sweep(self, group: Group) -> None:
+        shape = group.shape
+        assert shape is not None
+        for value in group.stores:
+            if value in self._feeding_prologues and not value.is_mask:
+                self._place(value)
+        settled = [self._placements[v].strides for v in (*group.reads, *group.stores) if v in self._placements]
+        walk = replace(choose_walk(planned(shape, self._batch), settled, self.machine), shape=shape)
+        if self.machine.target.is_gpu:
+            per_sample = any(self._is_per_sample(*statistic) for statistic in group.statistics)
+            box, channel_block = walk.gpu_box(self.machine, bool(group.statistics), per_sample)
+        else:
+            box, channel_block = walk.box(self.machine)
+        kernel = Sweep(shape[CHANNEL], walk.extent, box, channel_block, walk.vector_axis, ())
+        moved = sum(planned_bytes(value, self._batch) for value in (*group.reads, *group.stores))
+        streams = moved > self.machine.level3_bytes
+        writer = BodyWriter(self.expressions, self._placements, Signature(), walk.restride, streams)
+        body, outputs = self._epilogue(group, writer, walk, box[0], kernel.boxes_per_sample)
+        self._launch(replace(kernel, body=body), writer.signature, outputs, shape[BATCH])
+
+    def _epilogue(
+        self, group: Group, writer: BodyWriter, walk: Walk, samples_per_box: int, boxes_per_sample: int
+    ) -> tuple[Body, list[Value]]:
+        shape, anchor = walk.shape, group.anchor.outputs[0] if group.anchor else None
+        raw = [anchor] if anchor and self._is_stored(anchor) else []
+        stores = [*raw, *group.stores]
+        outputs = [self._place(value, walk).buffer for value in stores]
+        partials = []
+        for operand, statistic in group.statistics:
+            per_sample = self._is_per_sample(operand, statistic)
+            samples = 1 if per_sample else samples_per_box
+            sizes = (ceil_divide(shape[BATCH], samples), boxes_per_sample, statistic.partials, shape[CHANNEL])
+            buffer = self._buffer(sizes, torch.float64)
+            partials.append(Partial(operand, statistic, buffer, per_sample))
+            merge = Merge(statistic, shape[CHANNEL], prod(shape[DEPTH:]), boxes_per_sample, samples)
+            self._merges[operand, statistic] = buffer, merge
+            outputs.append(buffer)
+        return writer.epilogue((0, *(group.breaks or ()), shape[CHANNEL]), anchor, stores, partials), outputs
+
+    def _is_per_sample(self, operand: Value, statistic: Statistic) -> bool:
+        operations = (user.operation for user in self.graph.users[operand])
+        return any(isinstance(o, Reduce) and o.statistic is statistic and not o.over_batch for o in operations)
+
+    def _merge(self, node: Node, operation: Reduce) -> None:
+        parts, kernel = self._merges[node.inputs[0], operation.statistic]
+        results = [self._place(value).buffer for value in node.outputs]
+        strides = tuple(self._placements[value].strides[:DEPTH] for value in node.outputs)
+        kernel = replace(kernel, over_batch=operation.over_batch, group=operation.group, result_strides=strides)
+        if not self.machine.target.is_gpu:
+            kernel = replace(kernel, groups_per_task=self.machine.target.lanes)
+        self._launch(kernel, _signature(parts, *results), results, node.inputs[0].shape[BATCH])
+
+    def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
+        (x, weight), result = node.inputs, node.output
+        convolution, steps = describe_convolution(x.shape, result.shape, operation.window, operation.transposed)
+        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=False)
+        schedule = tiled.schedule
+
+        filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
+        first, second, *taps = placement.strides
+        access = Access(0, placement.strides)
+        if operation.transposed:
+            last = sum((size - 1) * stride for size, stride in zip(operation.window.kernel, taps, strict=True))
+            channels = (first, second) if convolution.channelwise else (second, first)
+            access = Access(0, (*channels, *(-stride for stride in taps)), last)
+        pack = Pack(tiled.filters, access, first * weight.shape[0] // convolution.groups)
+        self._launch(pack, _signature(placement.buffer, filters), [filters], 1)
+
+        signature = _signature(filters)
+        streams = planned_bytes(result, self._batch) > self.machine.level3_bytes * CACHED_SHARE
+        writer = BodyWriter(self.expressions, self._placements, signature, streams=streams)
+        prologue, walk = self._prologue(x, signature, steps), Walk(result.shape, False, CHANNEL)
+        epilogue, written = self._epilogue(group, writer, walk, schedule.box[0], tiled.boxes_per_sample)
+        self._launch(Correlate(convolution, schedule, tiled.lanes, prologue, epilogue), signature, written, batch)
+
+    def _weight_gradient(self, node: Node, window: Window) -> None:
+        x, gradient = node.inputs
+        convolution, steps = describe_convolution(x.shape, gradient.shape, window, transposed=False)
+        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=True)
+        schedule = tiled.schedule
+        shares = gradient_shares(tiled.boxes(batch), tiled.input_blocks * tiled.output_blocks, self.machine.threads)
+        sums = self._buffer((shares, tiled.filters.elements))
+        signature = _signature(sums)
+        prologues = self._prologue(x, signature, steps), self._prologue(gradient, signature)
+        self._launch(
+            CorrelateGradient(convolution, schedule, tiled.lanes, *prologues), signature, [sums], batch, shares
+        )
+        placement = self._place(node.output)
+        unpack = Unpack(
+            tiled.filters, Access(1, placement.strides), placement.strides[0] * tiled.filters.output_channels
+        )
+        self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], shares)
+
+    def _pool(self, group: Group, node: Node, window: Window) -> None:
+        x, result, gradient = node.inputs[0], node.outputs[0], isinstance(node.operation, MaxPoolGradient)
+        convolution, steps = describe_convolution(x.shape, result.shape, window, gradient, pooling=True)
+        tiled, signature = self._tiled(convolution, x, gradient=False), Signature()
+        writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
+        prologue = self._prologue(x, signature, steps)
+        epilogue, written = self._epilogue(group, writer, walk, tiled.schedule.box[0], tiled.boxes_per_sample)
+        winners = self._prologue(node.inputs[1], signature, steps) if gradient else ()
+        if not gradient and self._is_stored(taps := node.outputs[1]):
+            written.append(self._place(taps).buffer)
+            winners = writer.epilogue((0, result.shape[CHANNEL]), taps, [taps], [])
+        kernel = Pool(convolution, tiled.schedule, tiled.lanes, gradient, prologue, epilogue, winners)
+        self._launch(kernel, signature, written, x.shape[BATCH])
+
+    def _remap(self, group: Group, node: Node, operation: Resample | ReduceChannels) -> None:
+        (x,), result, signature = node.inputs, node.output, Signature()
+        kernel = Remap(operation, x.shape[CHANNEL], result.shape[DEPTH:], (), 0, self._prologue(x, signature), ())
+        kernel = choose_remap_box(kernel, planned(x.shape, self._batch)[BATCH], self.machine)
+        writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
+        epilogue, written = self._epilogue(group, writer, walk, 1, kernel.boxes_per_sample)
+        self._launch(replace(kernel, epilogue=epilogue), signature, written, x.shape[BATCH])
+
+    def _tiled(self, convolution: Convolution, x: Value, gradient: bool) -> Tiled:
+        schedule = self.scheduler(convolution, planned(x.shape, self._batch)[BATCH], gradient, self.machine)
+        return Tiled(convolution, schedule, self.machine.target.lanes)
+
+    def _is_stored(self, result: Value) -> bool:
+        """Whether an anchor's own result is needed outside its kernel."""
+        return result in self._read or result.strides is not None
+
+    def _prologue(self, value: Value, signature: Signature, steps: Shape = (1, 1, 1)) -> Body:
+        def restride(strides: Shape) -> Shape:
+            return (*strides[:DEPTH], *map(int.__mul__, strides[DEPTH:], steps))
+
+        return BodyWriter(self.expressions, self._placements, signature, restride).prologue(value)
+
+    def _place(self, value: Value, walk: Walk | None = None) -> Placement:
+        """Lays a value out, unless that is settled: along the vectors of the kernel that writes it."""
+        if value not in self._placements:
+            planar = walk is not None and walk.vector_axis == WIDTH
+            if value.is_mask:
+                assert walk is not None
+                self._placements[value] = self._place_bits(walk)
+            else:
+                strides = dense_strides(value.shape) if planar else channels_last(value.shape)
+                self._placements[value] = Placement(replace(value, strides=strides), significant(value.shape, strides))
+        return self._placements[value]
+
+    def _place_bits(self, walk: Walk) -> Placement:
+        """Each vector gets a word of its own, so the axis along the vectors is padded to whole ones."""
+        lanes, padded = self.machine.target.lanes, [*walk.shape[:DEPTH], *walk.extent]
+        padded[walk.vector_axis] = round_up(padded[walk.vector_axis], lanes)
+        strides = dense_strides(padded) if walk.vector_axis == WIDTH else channels_last(tuple(padded))
+        if walk.flat:
+            strides = (*strides[:DEPTH], *(strides[WIDTH] * stride for stride in dense_strides(walk.shape[DEPTH:])))
+        buffer = self._buffer((prod(padded) // lanes,), torch.int16 if lanes > 8 else torch.uint8)
+        return Placement(buffer, significant(walk.shape, strides), packed=True)
+
+    def _buffer(self, shape: Shape, dtype: torch.dtype = torch.float32) -> Value:
+        return Value(next(self._numbers), shape, dtype, dense_strides(shape))
+
+    def _launch(self, kernel: Kernel, signature: Signature, outputs: list[Value], batch: int, shares: int = 1) -> None:
+        arguments, tasks = tuple(signature.positions), shares * kernel.tasks(batch)
+        launch = Launch(kernel, arguments, tuple(outputs), batch, tasks, self._backward, self._origins)
+        self.instructions[self._backward].append(launch)
+
+
+def _signature(*buffers: Value) -> Signature:
+    return Signature({buffer: position for position, buffer in enumerate(buffers)})
