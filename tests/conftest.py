@@ -3,12 +3,13 @@ import gc
 import importlib.util
 import math
 import os
+import pickle
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from fuseline.runtime.pool import pool
+from fuseline.frontends.pytorch import tensors
 from fuseline.runtime.slots import assign_slots
 
 # Shrinking would compile hundreds of kernels; HYPOTHESIS_EXAMPLES turns a run into a longer, random search.
@@ -63,6 +64,15 @@ def _fresh_state():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def _plans_anew(request, monkeypatch):
+    """Tests change how plans are made, which no key says. Each plan still takes the form that it has on disk."""
+    if not request.node.get_closest_marker("cached_plans"):
+        for module in ("pytorch.piece",):
+            name = f"fuseline.frontends.{module}.remembered"
+            monkeypatch.setattr(name, lambda _, build: pickle.loads(pickle.dumps(build())))
+
+
 @pytest.fixture
 def triton(monkeypatch):
     """Sends what the test computes to the Triton kernels: on the GPU if there is one, and else to the interpreter."""
@@ -110,7 +120,8 @@ def guarded_buffers(monkeypatch):
     """Poisons every buffer that a kernel is given, scratch included, and checks the bytes around it afterwards."""
     blocks = []
 
-    def empty(shape, strides, dtype, device="cpu"):
+    def empty(value, device="cpu"):
+        shape, strides, dtype = value.shape, value.strides, tensors.torch_dtype(value.dtype)
         size = math.prod(shape) * dtype.itemsize
         block = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=device)
         blocks.append(block)
@@ -120,12 +131,8 @@ def guarded_buffers(monkeypatch):
     def unshared(run):
         return [[value] for slot in assign_slots(run) for value in slot]
 
-    monkeypatch.setattr(pool, "empty", empty)
+    monkeypatch.setattr(tensors, "empty", empty)
     monkeypatch.setattr("fuseline.runtime.launch.assign_slots", unshared)
-    if HAS_TRITON:
-        monkeypatch.setattr(
-            "fuseline.frontends.pytorch.gpu_launch.empty", lambda v, on: empty(v.shape, v.strides, v.dtype, on)
-        )
     yield
     assert blocks, "no kernel ran"
     for block in blocks:

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import settings, strategies
 from torch import nn
@@ -15,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import fuseline
-from fuseline.frontends.pytorch import driver
 from fuseline.frontends.pytorch.backend import backend
 from fuseline.ir.program import Fallback, Launch
 from fuseline.perf.schedule import spaces
+from fuseline.plan import planner
 from fuseline.runtime.runner import recording
 
 TOLERANCE = 2e-5
@@ -32,6 +33,16 @@ fewer_examples = settings(max_examples=settings().max_examples // 2)
 targets = strategies.sampled_from(["avx512", "avx2", "neon"])
 
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
+
+
+def import_monai():
+    if not HAS_TORCHSCRIPT:
+        pytest.skip("MONAI needs TorchScript, which this PyTorch lacks", allow_module_level=True)
+    return pytest.importorskip("monai")
+
+
 def on_target(name):
     """Plans for this CPU family, unless the test is of the Triton kernels."""
     return mock.patch.dict(os.environ, FUSELINE_TARGET=os.environ.get("FUSELINE_TARGET", name))
@@ -43,7 +54,7 @@ def any_schedule(random, tile=None):
         space = random.choice([option for option in options if tile in (None, option.tile)])
         return space.schedule(tuple(random.randrange(len(option)) for option in space.options))
 
-    return mock.patch.object(driver, "choose_schedule", scheduler)
+    return mock.patch.object(planner, "choose_schedule", scheduler)
 
 
 def relative_error(result, reference):

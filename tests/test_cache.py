@@ -16,7 +16,7 @@ from fuseline.cache import cached
 from fuseline.ir.graph import AxisMap, Constant, Statistic
 from fuseline.ir.kernels import Merge
 from fuseline.perf.machine import TARGETS
-from fuseline.runtime import launch
+from fuseline.runtime import kernels
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs owners, modes and fork")
 
@@ -145,14 +145,14 @@ def test_code_is_not_shared_with_other_cpu_features_versions_or_sources(tmp_path
     monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
     kernel, cpu = (
         Merge(Statistic.MOMENTS, 1, 8, 1, 1, result_strides=((0, 1),) * Statistic.MOMENTS.results),
-        launch.host(),
+        kernels.host(),
     )
-    launch.CompiledKernel(kernel, TARGETS["avx2"])
+    kernels.CompiledKernel(kernel, TARGETS["avx2"])
     if changed.isupper():
         monkeypatch.setattr(cache, changed, "0")
     else:
-        monkeypatch.setattr(launch, "host", lambda: replace(cpu, **{changed: getattr(cpu, changed) * 0}))
-    launch.CompiledKernel(kernel, TARGETS["avx2"])
+        monkeypatch.setattr(kernels, "host", lambda: replace(cpu, **{changed: getattr(cpu, changed) * 0}))
+    kernels.CompiledKernel(kernel, TARGETS["avx2"])
     assert len(list(tmp_path.rglob("*.kernel"))) == 2
 
 

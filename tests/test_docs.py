@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from support import Ran
+from support import Ran, import_monai
 
 from fuseline.runtime.runner import recording
 
@@ -19,6 +19,8 @@ COMPILES = re.compile(r"\.(compile|explain|verify)\(|FusedBatchNorm")
 def test_the_examples_run_and_those_that_compile_run_our_kernels(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(EXAMPLE.findall(page.read_text("utf-8")))
+    if "monai" in program:
+        import_monai()
     with recording() as events:
         exec(program, {})
     assert Ran(events).kernels() or not COMPILES.search(program)

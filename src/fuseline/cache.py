@@ -1,4 +1,4 @@
-"""Kernels' schedules and code on disk. The cache only saves time: whatever goes wrong with it, they are made anew."""
+"""Plans, schedules and code on disk. The cache only saves time: whatever goes wrong with it, they are made anew."""
 
 import hashlib
 import io
@@ -33,8 +33,8 @@ _room_left: dict[Path, int] = {}
 
 def _digest_of_sources() -> bytes:
     """Installs from a repository share a version, though their generators differ."""
-    folders = (Path(__file__).parent / folder for folder in ("ir", "perf", "codegen/cpu"))
-    return hashlib.sha256(b"".join(file.read_bytes() for f in folders for file in sorted(f.glob("*.py")))).digest()
+    folders = (Path(__file__).parent / folder for folder in ("ir", "perf", "plan", "codegen/cpu", "frontends"))
+    return hashlib.sha256(b"".join(file.read_bytes() for f in folders for file in sorted(f.rglob("*.py")))).digest()
 
 
 # Taken on import, as the files may be replaced while this process runs.
@@ -60,8 +60,10 @@ def cached(directory: Path, key: str, build: Callable[[], bytes]) -> bytes:
     path = directory / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
     if (code := _read(path)) is None:
         code = build()
-        with suppress(OSError):
-            _write(path, _checksum(path.stem, code) + code)
+        # One entry must not push out all others.
+        if len(code) <= MOST_BYTES // 2:
+            with suppress(OSError):
+                _write(path, _checksum(path.stem, code) + code)
     return code
 
 

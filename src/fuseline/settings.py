@@ -31,8 +31,12 @@ class Settings:
     """Take over only this many operators in the whole process."""
     off: bool
     """Leave everything to PyTorch."""
+    pytorch_capability: str
+    """The vector instructions that PyTorch was told to keep to, or nothing."""
     target: str | None
     """Plan for this CPU family in place of the host's, or run a GPU's kernels on CPU tensors."""
+    threads: int | None
+    """What OpenMP is told, which also holds for our own threads."""
     timeout: int
     """Seconds for which a rank waits for the others."""
 
@@ -74,7 +78,9 @@ def read_settings() -> Settings:
         force=_flag("FUSELINE_FORCE"),
         limit=_number("FUSELINE_LIMIT"),
         off=_flag("FUSELINE_OFF"),
+        pytorch_capability=os.environ.get("ATEN_CPU_CAPABILITY", ""),
         target=os.environ.get("FUSELINE_TARGET") or None,
+        threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else None,
         timeout=_number("FUSELINE_TIMEOUT", least=1) or 600,
     )
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fuseline
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.nn import FusedBatchNorm1d
-from fuseline.runtime import launch
+from fuseline.runtime import threads as pools
 from fuseline.runtime.runner import recording
 
 
@@ -106,7 +106,7 @@ def test_changes_that_no_version_counter_sees_reach_the_next_call():
 
 def test_every_task_runs_when_fewer_threads_are_granted_than_asked_for(guarded_buffers, monkeypatch):
     model = fuseline.compile(nn.Sequential(nn.Conv3d(4, 16, 3), nn.BatchNorm3d(16), nn.Conv3d(16, 4, 1)))
-    x, parallel_for, asked = torch.randn(2, 4, 20, 20, 20), launch._dispatcher()._parallel_for, set()
+    x, parallel_for, asked = torch.randn(2, 4, 20, 20, 20), pools.pytorch_threads()._parallel_for, set()
 
     def step():
         result = model(x)
@@ -124,7 +124,7 @@ def test_every_task_runs_when_fewer_threads_are_granted_than_asked_for(guarded_b
 
     torch.set_num_threads(4)
     expected = step()
-    monkeypatch.setattr(launch._dispatcher(), "_parallel_for", on_one_thread)
+    monkeypatch.setattr(pools.pytorch_threads(), "_parallel_for", on_one_thread)
     torch.testing.assert_close(step(), expected, rtol=0, atol=0)
     assert 4 in asked
 

@@ -5,7 +5,7 @@ import torch
 
 from fuseline.ir.activations import relu
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import External, Function, Graph, Node, Pointwise, Value, Window
+from fuseline.ir.graph import External, Function, Node, Pointwise, Value, Window
 from fuseline.ir.printer import format_graph
 from fuseline.ir.program import Fallback, Program
 from fuseline.ir.verifier import InvalidIRError, verify_graph, verify_program
@@ -13,10 +13,10 @@ from fuseline.ir.verifier import InvalidIRError, verify_graph, verify_program
 
 def graph_of(build):
     builder = Builder()
-    x = builder.tensor((2, 3, 8), (24, 8, 1))
+    x = builder.input((2, 3, 8), (24, 8, 1))
     field = build(builder, builder.field(x))
     result = builder.export(field, field.shape, torch.empty(field.shape).stride())
-    return Graph((x,), tuple(builder.nodes), (result,))
+    return builder.graph([result])
 
 
 def test_a_graph_prints_one_operation_a_line():
@@ -70,4 +70,4 @@ def test_broken_order_and_phases_are_caught():
 def test_a_program_that_reads_what_nothing_wrote_is_caught():
     first, second = (Value(number, (1,), strides=(1,)) for number in range(2))
     with pytest.raises(InvalidIRError, match="instruction 0 reads %0"):
-        verify_program(Program((), (Fallback(External("copy", "a test", list), (first,), (second,)),), (second,)))
+        verify_program(Program((), (Fallback(External("copy", "a test"), (first,), (second,)),), (second,)), 8, ())

@@ -2,7 +2,6 @@ import pytest
 
 from fuseline import perf
 from fuseline.perf.profile import FAMILIES
-from fuseline.runtime import launch
 
 SHAPES = {
     "convolution": ((2, 32, 24, 24, 24), (32, 32, 3, 3, 3)),
@@ -15,7 +14,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_time_follows_the_batch_and_the_threads_and_nothing_is_compiled(family, monkeypatch):
-    monkeypatch.setattr(launch, "generate", None)
+    monkeypatch.setattr("fuseline.codegen.cpu.generate.generate", None)
     one, four = (perf.model_of(family, threads=threads) for threads in (1, 4))
     (batch, *rest), other = SHAPES[family]
     time = one.execution_time_fn((batch, *rest), other)

@@ -9,7 +9,6 @@ from support import Function
 from torch import nn
 
 import fuseline
-from fuseline.runtime import launch
 from fuseline.tools.workloads import UNet3d
 
 ODD_NAME = "<script>alert(1)<\\script> [bold]"
@@ -92,7 +91,7 @@ def test_a_prediction_agrees_with_the_plan_that_runs_and_compiles_nothing(mode, 
         # Packing is most of the work of a wide layer on a small input.
         model, shape = fuseline.compile(nn.Conv3d(64, 64, 3).eval(), freeze=True), (1, 64, 6, 6, 6)
     report = fuseline.explain(model, torch.randn(shape))
-    monkeypatch.setattr(launch, "generate", None)
+    monkeypatch.setattr("fuseline.codegen.cpu.generate.generate", None)
     prediction = fuseline.predict(model, shape)
     assert prediction.step_seconds == pytest.approx(
         sum(kernel.predicted_seconds for kernel in report.kernels), rel=0.02

@@ -11,7 +11,7 @@ from fuseline.codegen.cpu import convolution
 from fuseline.frontends.pytorch.driver import current_options
 from fuseline.ir.program import Launch
 from fuseline.nn import FusedBatchNorm3d
-from fuseline.runtime import launch
+from fuseline.runtime.kernels import compiled_kernel
 from fuseline.runtime.runner import observing
 from fuseline.tools.replay import Replay
 from fuseline.tools.verify import relative_error
@@ -52,11 +52,11 @@ def broken_weight_gradient(monkeypatch, tmp_path):
             place.cells[1] -= 1
         sum_cells(task, kernel, inputs, outputs, place, *rest)
 
-    launch.compiled_kernel.cache_clear()
+    compiled_kernel.cache_clear()
     monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
     monkeypatch.setattr(convolution, "_sum_cells", faulty)
     yield
-    launch.compiled_kernel.cache_clear()
+    compiled_kernel.cache_clear()
 
 
 def test_a_faulty_kernel_is_named(broken_weight_gradient):

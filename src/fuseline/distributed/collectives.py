@@ -11,6 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fuseline.distributed.placements import is_member
 
+MERGE_MOMENTS, MERGE_SUMS = "fuseline.merge_moments.default", "fuseline.merge_sums.default"
+"""In `torch.ops`."""
+
 _groups: dict[str, Sequence[distributed.ProcessGroup]] = {}
 
 

@@ -48,6 +48,19 @@ def sigmoid(builder: Builder, x: Value) -> Value:
     return builder.divide(1.0, builder.add(exp(builder, builder.apply(Function.NEGATE, x)), 1.0))
 
 
+def hardsigmoid(builder: Builder, x: Value) -> Value:
+    return builder.multiply(clamp(builder, builder.add(x, 3.0), 0.0, 6.0), 1 / 6)
+
+
+def elu(builder: Builder, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    below = scaled(builder, expm1(builder, scaled(builder, x, input_scale)), alpha * scale)
+    return builder.select(builder.less(0.0, x), scaled(builder, x, scale), below)
+
+
+def scaled(builder: Builder, x: Value, factor: float) -> Value:
+    return x if factor == 1 else builder.multiply(x, factor)
+
+
 def exp(builder: Builder, x: Value) -> Value:
     return builder.apply(Function.EXP, x)
 

@@ -1,10 +1,10 @@
 """Builds graphs. Asking twice for the same operation gives the same value."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from itertools import count
 
-import torch
-
+from fuseline.ir.dtypes import BOOL, FLOAT32, DType
 from fuseline.ir.graph import (
     BATCH,
     CHANNEL,
@@ -18,6 +18,7 @@ from fuseline.ir.graph import (
     Convolve,
     External,
     Function,
+    Graph,
     MaxPool,
     MaxPoolGradient,
     Node,
@@ -34,13 +35,14 @@ from fuseline.ir.graph import (
     WeightGradient,
     Window,
 )
-from fuseline.ir.layout import as_field, significant
+from fuseline.ir.layout import as_field, significant, typical_batch
 
 Operand = Value | float
 
 
 class Builder:
     def __init__(self) -> None:
+        self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.backward = False
         """Whether the nodes added next belong to the backward pass."""
@@ -49,8 +51,28 @@ class Builder:
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._views: set[Value] = set()
 
-    def tensor(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
-        """A tensor that PyTorch makes: an input, or the result of an external operation."""
+    def input(self, shape: Sequence[int], strides: Sequence[int], dtype: DType = FLOAT32) -> Value:
+        self.inputs.append(value := self.tensor(shape, strides, dtype))
+        return value
+
+    @cached_property
+    def typical_batch(self) -> int:
+        """It is settled by the inputs that there are when it is first asked for."""
+        return typical_batch(value.shape for value in self.inputs)
+
+    def graph(
+        self,
+        outputs: Iterable[Value | None],
+        output_gradients: Iterable[Value] = (),
+        input_gradients: Iterable[Value | None] = (),
+        volatile: Iterable[Value] = (),
+    ) -> Graph:
+        gradients = tuple(output_gradients), tuple(input_gradients)
+        inputs, nodes = tuple(self.inputs), tuple(self.nodes)
+        return Graph(inputs, nodes, tuple(outputs), self.typical_batch, *gradients, frozenset(volatile))
+
+    def tensor(self, shape: Sequence[int], strides: Sequence[int], dtype: DType = FLOAT32) -> Value:
+        """A tensor that the frontend makes: a gradient, or the result of an external operation."""
         return Value(next(self._numbers), tuple(shape), dtype, tuple(strides))
 
     def external(self, operation: External, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
@@ -85,10 +107,10 @@ class Builder:
         """The result has the shape to which the operands and `shape` broadcast."""
         values = tuple(o if isinstance(o, Value) else self.constant(o) for o in operands)
         shape = tuple(map(max, shape, *(value.shape for value in values)))
-        dtype = torch.bool if function.compares else torch.float32
+        dtype = BOOL if function.compares else FLOAT32
         return self._add(Pointwise(function), values, shape, dtype=dtype)[0]
 
-    def cast(self, field: Value, dtype: torch.dtype) -> Value:
+    def cast(self, field: Value, dtype: DType) -> Value:
         if field.dtype == dtype:
             return field
         return self._add(Pointwise(ROUNDINGS.get(dtype, Function.COPY)), (field,), field.shape, dtype=dtype)[0]
@@ -160,7 +182,7 @@ class Builder:
         return self._add(ReduceChannels(maximum), (self._convertible(x),), _with_channels(x.shape, 1))[0]
 
     def _convertible(self, field: Value) -> Value:
-        """Gives the planner a copy to store channels-last, should that beat reading PyTorch's layout."""
+        """Gives the planner a copy to store channels-last, should that beat reading the frontend's layout."""
         return self.apply(Function.COPY, field) if field in self._views else field
 
     def _add(
@@ -169,7 +191,7 @@ class Builder:
         inputs: tuple[Value, ...],
         shape: Shape,
         *,
-        dtype: torch.dtype = torch.float32,
+        dtype: DType = FLOAT32,
         strides: Shape | None = None,
         results: int = 1,
     ) -> tuple[Value, ...]:

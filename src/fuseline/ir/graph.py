@@ -5,7 +5,7 @@ have unit axes. Arithmetic is in float32; a field of a narrower dtype holds numb
 Tensors of any other kind only pass between `External` operations, and a `View` leads from one world to the other.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -13,14 +13,12 @@ from itertools import count
 from math import prod
 from typing import Any
 
-import torch
+from fuseline.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 
 Shape = tuple[int, ...]
 
 BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 RANK = 5
-OPAQUE = torch.bits8
-"""The dtype of what is no tensor and is only passed along, such as the mesh of a global tensor."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +27,9 @@ class Value:
 
     number: int
     shape: Shape
-    dtype: torch.dtype = torch.float32
+    dtype: DType = FLOAT32
     strides: Shape | None = None
-    """Set where PyTorch sees the tensor. The planner lays out the others, or never stores them."""
+    """Set where the frontend sees the tensor. The planner lays out the others, or never stores them."""
 
     @property
     def elements(self) -> int:
@@ -44,7 +42,7 @@ class Value:
     @property
     def is_mask(self) -> bool:
         """Whether this is the result of one of our comparisons, which is stored as packed bits."""
-        return self.dtype == torch.bool and self.strides is None
+        return self.dtype == BOOL and self.strides is None
 
 
 class Function(Enum):
@@ -79,8 +77,8 @@ class Function(Enum):
         return self in (Function.LESS, Function.LESS_EQUAL, Function.EQUAL)
 
 
-ROUNDINGS = {torch.float16: Function.ROUND_TO_FLOAT16, torch.bfloat16: Function.ROUND_TO_BFLOAT16}
-FIELD_DTYPES = (torch.float32, *ROUNDINGS)
+ROUNDINGS = {FLOAT16: Function.ROUND_TO_FLOAT16, BFLOAT16: Function.ROUND_TO_BFLOAT16}
+FIELD_DTYPES = (FLOAT32, *ROUNDINGS)
 
 
 class Statistic(Enum):
@@ -222,16 +220,20 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class External:
-    """An operation that PyTorch runs for us, and why."""
+    """An operation that the frontend runs for us, and why."""
 
     name: str
     reason: str
-    call: Callable[..., Sequence[Any]] = field(repr=False)
+    call: Any = field(default=None, repr=False)
+    """Plain data, from which the frontend makes a function of the node's inputs."""
     has_effect: bool = False
     """Runs even if nothing reads its results, as a random draw or an assertion must."""
     is_view: bool = False
     flops: int = 0
 
+
+ZEROS = "zeros"
+"""The name of the one `External` that the planner makes itself."""
 
 Elementwise = Constant | Pointwise | Concatenate | ChannelSlice
 """Operations that any kernel can evaluate on the fly, so that their result need never be stored."""
@@ -278,6 +280,8 @@ class Graph:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value | None, ...]
+    typical_batch: int
+    """The batch size that it is planned for, unless the real one is one."""
     output_gradients: tuple[Value, ...] = ()
     input_gradients: tuple[Value | None, ...] = ()
     volatile: frozenset[Value] = frozenset()
@@ -305,7 +309,7 @@ class Graph:
         return count(1 + max((value.number for value in self.users), default=0))
 
     def is_ours(self, value: Value) -> bool:
-        """Whether our kernels compute it, as opposed to PyTorch."""
+        """Whether our kernels compute it, as opposed to the frontend."""
         return value in self.producers and not isinstance(self.producers[value].operation, External | View)
 
     def base(self, value: Value) -> Value:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-import torch
-
+from fuseline.ir.dtypes import FLOAT32
 from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Resample, Shape, Value
 from fuseline.ir.kernels import (
     Apply,
@@ -41,7 +40,7 @@ def format_program(program: Program) -> str:
 
 def describe(instruction: Instruction) -> str:
     if isinstance(instruction, Fallback):
-        return f"PyTorch's {instruction.operation.name}: {instruction.operation.reason}"
+        return f"fallback {instruction.operation.name}: {instruction.operation.reason}"
     return _kernel(instruction.kernel)
 
 
@@ -109,9 +108,7 @@ def _operation(operation: Operation) -> str:
 
 def _declare(values: Iterable[Value]) -> str:
     return ", ".join(
-        f"%{value.number}:{'' if value.dtype == torch.float32 else str(value.dtype).removeprefix('torch.')}"
-        f"[{_by(value.shape)}]"
-        for value in values
+        f"%{value.number}:{'' if value.dtype == FLOAT32 else value.dtype}[{_by(value.shape)}]" for value in values
     )
 
 

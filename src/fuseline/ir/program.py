@@ -37,7 +37,7 @@ Instruction = Launch | Fallback
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Launches that follow each other with nothing of PyTorch's between them."""
+    """Launches that follow each other with no fallback between them."""
 
     launches: tuple[Launch, ...]
     kept: frozenset[Value]

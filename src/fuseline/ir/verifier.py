@@ -1,9 +1,9 @@
 """Checks graphs and programs. Generated code trusts them, so a broken one must stop here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-import torch
-
+from fuseline.ir.bounds import out_of_bounds
+from fuseline.ir.dtypes import BOOL, DType
 from fuseline.ir.graph import (
     BATCH,
     CHANNEL,
@@ -30,7 +30,7 @@ from fuseline.ir.graph import (
     Window,
 )
 from fuseline.ir.layout import reach
-from fuseline.ir.program import Program
+from fuseline.ir.program import Launch, Program
 
 
 class InvalidIRError(Exception):
@@ -52,13 +52,15 @@ def verify_graph(graph: Graph, after: str) -> None:
         raise InvalidIRError(f"after {after}: the graph's result {problem}")
 
 
-def verify_program(program: Program) -> None:
+def verify_program(program: Program, lanes: int, field_dtypes: Sequence[DType]) -> None:
     defined = set(program.inputs)
     for index, instruction in enumerate(program.instructions):
         if problem := _undefined(instruction.inputs, defined):
             raise InvalidIRError(f"instruction {index} {problem}")
         if any(value.strides is None for value in instruction.outputs):
             raise InvalidIRError(f"instruction {index} writes a value that has no layout")
+        if isinstance(instruction, Launch) and (problem := out_of_bounds(instruction, lanes, field_dtypes)):
+            raise InvalidIRError(f"instruction {index} {problem}")
         defined.update(instruction.outputs)
     if problem := _undefined(program.outputs, defined):
         raise InvalidIRError(f"the program's result {problem}")
@@ -78,7 +80,7 @@ def _problem(node: Node) -> str | None:
         return "has an operand that is not a field"
     selects = node.operation == Pointwise(Function.SELECT)
     for index, value in enumerate(node.inputs):
-        if value.dtype not in ((torch.bool,) if selects and index == 0 else FIELD_DTYPES):
+        if value.dtype not in ((BOOL,) if selects and index == 0 else FIELD_DTYPES):
             return f"has a {value.dtype} operand in place {index}"
     if not _shapes_agree(node):
         return f"cannot make {node.outputs[0].shape} from {[value.shape for value in node.inputs]}"

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fuseline.distributed.batches import Batch
-from fuseline.distributed.collectives import merge_moments, merge_sums
+from fuseline.distributed.collectives import MERGE_MOMENTS, MERGE_SUMS
 from fuseline.distributed.placements import is_member, is_ours
 from fuseline.distributed.tensors import from_own_piece, global_to_local
 from fuseline.nn.batch_norm_kernels import AcrossRanks, fused_batch_norm
@@ -28,7 +28,7 @@ def global_fused_batch_norm(
     gradient_sbp = batch.everywhere if mean is None else Batch.sbp_of_sums(batch.sbp)
     own_x, own_addend = global_to_local(x, batch.sbp), None if addend is None else global_to_local(addend, batch.sbp)
     weight, bias, mean, variance = (None if v is None else global_to_local(v, gradient_sbp) for v in vectors)
-    across = AcrossRanks(merge_moments, merge_sums, batch.ranks, x.numel() // x.shape[1])
+    across = AcrossRanks(MERGE_MOMENTS, MERGE_SUMS, batch.ranks, x.numel() // x.shape[1])
     fused = fused_batch_norm(own_x, own_addend, weight, bias, mean, variance, epsilon, across if mean is None else None)
     if fused is None:
         return None

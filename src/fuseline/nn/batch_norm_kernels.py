@@ -1,6 +1,6 @@
 """The fused layer outside a compiled model: the compiler's own path on a small graph, with no tracing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,19 +11,21 @@ from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.driver import (
     CompiledGraph,
     NoKernelsError,
-    Options,
-    compile_graph,
     current_options,
+    start_plan,
     why_no_kernels,
 )
+from fuseline.frontends.pytorch.fallbacks import Call, Named, Operand
+from fuseline.frontends.pytorch.tensors import our_dtype, torch_dtype
 from fuseline.ir import activations, normalization
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import CHANNEL, External, Graph, Shape, Statistic, Value
+from fuseline.ir.graph import CHANNEL, External, Shape, Statistic, Value
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
 from fuseline.perf.machine import Machine
+from fuseline.plan.planner import Options, plan_graph
 
 
-class _Operand(NamedTuple):
+class _Described(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: torch.dtype
@@ -33,8 +35,9 @@ class _Operand(NamedTuple):
 class AcrossRanks(NamedTuple):
     """How the statistics of this rank's samples become those of the whole batch."""
 
-    merge_moments: Callable[..., Any]
-    merge_sums: Callable[..., Any]
+    merge_moments: str
+    merge_sums: str
+    """Operators, by their names in `torch.ops`."""
     ranks: str
     numbers: int
     """In each channel, on all ranks."""
@@ -62,7 +65,7 @@ def fused_batch_norm(
     if not all(_fits(tensor, x.shape, options.machine) for tensor in given):
         return None
     operands = tuple(
-        None if t is None else _Operand(tuple(t.shape), t.stride(), t.dtype, learning and t.requires_grad)
+        None if t is None else _Described(tuple(t.shape), t.stride(), t.dtype, learning and t.requires_grad)
         for t in tensors
     )
     if (compiled := _compile(operands, epsilon, across, options)) is None:
@@ -74,8 +77,8 @@ def fused_batch_norm(
 def _fits(tensor: Tensor, shape: torch.Size, machine: Machine) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.dtype in machine.target.dtypes
-        and tensor.device == machine.device
+        and our_dtype(tensor.dtype) in machine.target.dtypes
+        and str(tensor.device) == machine.device
         and tensor.layout == torch.strided
         and tensor.shape in (shape, shape[1:2])
     )
@@ -83,10 +86,10 @@ def _fits(tensor: Tensor, shape: torch.Size, machine: Machine) -> bool:
 
 @lru_cache(maxsize=256)
 def _compile(
-    operands: tuple[_Operand | None, ...], epsilon: float, across: AcrossRanks | None, options: Options
+    operands: tuple[_Described | None, ...], epsilon: float, across: AcrossRanks | None, options: Options
 ) -> CompiledGraph | None:
     builder = Builder()
-    inputs = [builder.tensor(o.shape, o.strides, o.dtype) if o else None for o in operands]
+    inputs = [builder.input(o.shape, o.strides, our_dtype(o.dtype)) if o else None for o in operands]
     x, addend, weight, bias, mean, variance = (builder.field(tensor) if tensor else None for tensor in inputs)
     assert x is not None and inputs[0] is not None
 
@@ -101,7 +104,7 @@ def _compile(
         statistics = normalization.from_moments(builder, mean, variance, epsilon, normalization.BATCH_SCOPE)
         moments = [builder.export(moment, x.shape[1:2], (1,)) for moment in (mean, unbiased)]
     normalized = normalization.normalize(builder, x, statistics, weight, bias)
-    dtype = torch.promote_types(x.dtype, (addend or x).dtype)
+    dtype = our_dtype(torch.promote_types(torch_dtype(x.dtype), torch_dtype((addend or x).dtype)))
     activated = builder.cast(
         activations.relu(builder, builder.add(normalized, addend) if addend else normalized), dtype
     )
@@ -124,22 +127,18 @@ def _compile(
         for field, operand, tensor in zip(fields, operands, inputs, strict=True)
         if operand and tensor
     )
-    volatile = frozenset(filter(None, (inputs[1], inputs[3], result)))
-    graph = Graph(
-        tuple(filter(None, inputs)), tuple(builder.nodes), (result, *moments), (incoming,), gradients, volatile
-    )
+    graph = builder.graph((result, *moments), (incoming,), gradients, filter(None, (inputs[1], inputs[3], result)))
     try:
-        return compile_graph(graph, options)
+        return start_plan(plan_graph(graph, options), options.machine)
     except NoKernelsError:
         return None
 
 
-def _collective(
-    builder: Builder, merge: Callable[..., Any], vectors: Sequence[Value], results: int, *constants: Any
-) -> list[Value]:
+def _collective(builder: Builder, merge: str, vectors: Sequence[Value], results: int, *constants: Any) -> list[Value]:
     shape = vectors[0].shape[1:2]
     merged = [builder.tensor(shape, (1,)) for _ in range(results)]
-    operation = External("collective", "it needs the other ranks", lambda *own: merge(*own, *constants))
+    call = Call(Named(merge), (*map(Operand, range(len(vectors))), *constants), {}, (True,) * results)
+    operation = External("collective", "it needs the other ranks", call)
     builder.external(operation, [builder.export(vector, shape, (1,)) for vector in vectors], merged)
     return [builder.field(vector) for vector in merged]
 

@@ -1,9 +1,6 @@
 """An NVIDIA GPU as the planner sees it. Its speeds follow from what the driver reports, with no timing."""
 
 from dataclasses import dataclass
-from functools import cache
-
-import torch
 
 from fuseline.perf.machine import CPU, Machine, Target
 from fuseline.perf.profile import BUILT_IN, Ceilings, Profile
@@ -26,17 +23,7 @@ class Card:
 H100 = Card(90, 132, 50 << 20, 1.98e9, 3.35e12)
 
 
-@cache
-def gpu_machine(device: torch.device) -> Machine:
-    found = torch.cuda.get_device_properties(device)
-    # Clock rates come in kilohertz, and memory moves data on both edges. Some drivers report none.
-    bus = 2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 or H100.bus_bytes_per_second
-    capability = 10 * found.major + found.minor
-    card = Card(capability, found.multi_processor_count, found.L2_cache_size, found.clock_rate * 1e3 or H100.hertz, bus)
-    return _describe(card, device)
-
-
-def _describe(card: Card, device: torch.device) -> Machine:
+def describe_card(card: Card, device: str) -> Machine:
     """A multiprocessor takes a thread's place, so unit times and ceilings are for one of them."""
     numbers_per_second = card.hertz * (64 if card.capability == 80 else 128)
     ceilings = Ceilings(2 * numbers_per_second, BUS_EFFICIENCY * card.bus_bytes_per_second / card.multiprocessors)
@@ -58,5 +45,5 @@ def _describe(card: Card, device: torch.device) -> Machine:
     return Machine(target, card.multiprocessors, 128 << 10, share, card.level2_bytes, profile, device)
 
 
-STAND_INS = {"sm_90": _describe(H100, CPU)}
+STAND_INS = {"sm_90": describe_card(H100, CPU)}
 """An H100, whose kernels Triton's interpreter runs on CPU tensors."""

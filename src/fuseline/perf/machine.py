@@ -1,18 +1,20 @@
 """What the planner needs to know about a machine, and how it finds out about this CPU."""
 
+import os
 import platform
 import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import torch
-
+from fuseline import process
+from fuseline.ir.dtypes import FLOAT32, DType
 from fuseline.ir.graph import FIELD_DTYPES
 from fuseline.perf.profile import BUILT_IN, Profile, load_profile
+from fuseline.perf.vectors import vector_unit
 from fuseline.settings import read_settings
 
-CPU = torch.device("cpu")
+CPU = "cpu"
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,9 @@ class Target:
         return self.name.startswith("sm_")
 
     @property
-    def dtypes(self) -> tuple[torch.dtype, ...]:
+    def dtypes(self) -> tuple[DType, ...]:
         """Those that its kernels read and write."""
-        return FIELD_DTYPES if self.is_gpu else (torch.float32,)
+        return FIELD_DTYPES if self.is_gpu else (FLOAT32,)
 
 
 TARGETS = {
@@ -47,25 +49,39 @@ class Machine:
     level2_bytes: int
     level3_bytes: int
     profile: Profile = BUILT_IN
-    device: torch.device = CPU
-    """Where the tensors are."""
+    device: str = CPU
+    """Where the tensors are, as PyTorch spells it."""
 
 
 def current_machine(threads: int | None = None) -> Machine:
     if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise ValueError(f"threads is {threads!r}; give a whole number from 1 up, or None for PyTorch's")
+        raise ValueError(f"threads is {threads!r}; give a whole number from 1 up, or None for the default")
     settings = read_settings()
     target = target_named(settings.target) if settings.target else host_target()
     profile = load_profile(settings.profile_path, identity())
-    return Machine(target, threads or torch.get_num_threads(), *cache_bytes(), profile)
+    return Machine(target, threads or default_threads(), *cache_bytes(), profile)
 
 
 @cache
 def host_target() -> Target:
     """Code for any target runs on any CPU of the same architecture, so a wrong guess only costs speed."""
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return TARGETS["neon"]
-    return TARGETS.get(torch.backends.cpu.get_cpu_capability().lower(), TARGETS["sse"])
+    return TARGETS[vector_unit()]
+
+
+def default_threads() -> int:
+    """PyTorch's number in a process that has it. Otherwise one for each core that this process may use."""
+    torch = process.pytorch()
+    return int(torch.get_num_threads()) if torch else read_settings().threads or _cores()
+
+
+def _cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        import psutil
+
+        return psutil.cpu_count(logical=False) or 1
+    # Two threads on one core would share its vector units and halve its caches.
+    lists = [Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in os.sched_getaffinity(0)]
+    return len({siblings.read_text() if siblings.exists() else siblings for siblings in lists})
 
 
 @cache

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
-import torch
+import numpy
 
 from fuseline.ir.graph import DEPTH, Shape, Window
 from fuseline.ir.layout import as_field
@@ -48,7 +48,7 @@ def model_of(
 ) -> PerformanceModel:
     """The model of "convolution", "weight_gradient", "matrix_product", "norm" or "pointwise". Nothing is compiled.
 
-    `stride` and `padding` are a convolution's. `threads` defaults to PyTorch's present number.
+    `stride` and `padding` are a convolution's. `threads` defaults to PyTorch's number, or else to the cores'.
     """
     if family not in FAMILIES:
         raise ValueError(f"model_of: there is no family {family!r}; choose from {', '.join(FAMILIES)}")
@@ -112,8 +112,8 @@ def _norm(machine: Machine, x: Shape, weight: Shape) -> float:
 
 def _pointwise(machine: Machine, left: Shape, right: Shape) -> float:
     try:
-        elements = prod(torch.broadcast_shapes(left, right))
-    except RuntimeError:
+        elements = prod(numpy.broadcast_shapes(left, right))
+    except ValueError:
         raise ValueError(f"pointwise: {left} and {right} do not broadcast together") from None
     moved = FLOAT_BYTES * (prod(left) + prod(right) + elements)
     return seconds(sweep_demand(4 * elements / machine.target.lanes, moved, machine).work, machine)

@@ -8,9 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from fuseline.files import write_atomically
+from fuseline.perf.vectors import vector_unit
 from fuseline.perf.work import Work
 
 FORMAT = 1
@@ -103,18 +102,18 @@ _ZEN_SCORES = (
 )
 
 
-def _built_in(capability: str) -> Profile:
+def _built_in(unit: str) -> Profile:
     """Our work is counted in vectors and PyTorch's in FLOPs, so the two only compare at the right vector width."""
-    if capability == "AVX512":
+    if unit == "avx512":
         return Profile(_SKYLAKE_UNITS, Ceilings(6.6e10, 9e9), _SKYLAKE_SCORES)
-    slower = 1 if capability == "AVX2" else 2
+    slower = 1 if unit == "avx2" else 2
     units = _ZEN_UNITS._replace(
         library_flops=slower * _ZEN_UNITS.library_flops, library_product_flops=slower * _ZEN_UNITS.library_product_flops
     )
     return Profile(units, Ceilings(5.8e10 / slower, 2e10), _ZEN_SCORES)
 
 
-BUILT_IN = _built_in(torch.backends.cpu.get_cpu_capability())
+BUILT_IN = _built_in(vector_unit())
 
 
 def with_free_packing(profile: Profile) -> Profile:

@@ -8,7 +8,7 @@ from fuseline.ir.program import Fallback, Instruction, Program
 
 def split_off_constants(program: Program, fixed: Iterable[Value]) -> tuple[Program, Program]:
     """The first program takes fixed inputs. The second takes all inputs, and then the first one's results."""
-    # Each call owns its results, and any of PyTorch's operators may return its operand's memory.
+    # Each call owns its results, and any fallback may return its operand's memory.
     exposed = set(program.outputs)
     for instruction in reversed(program.instructions):
         if isinstance(instruction, Fallback) and not exposed.isdisjoint(instruction.outputs):

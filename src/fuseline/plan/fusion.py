@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from fuseline.ir.graph import CHANNEL, Anchor, Convolve, Elementwise, Graph, Node, Reduce, Shape, Statistic, Value, View
-from fuseline.ir.layout import planned_bytes, typical_batch
+from fuseline.ir.layout import planned_bytes
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work
@@ -13,7 +13,7 @@ from fuseline.plan.expressions import Expression, Expressions
 
 @dataclass(eq=False)
 class Group:
-    """What becomes one kernel, or one call to PyTorch."""
+    """What becomes one kernel, or one fallback."""
 
     anchor: Node | None
     backward: bool
@@ -43,7 +43,7 @@ class Group:
 
 def fuse(graph: Graph, stored: Set[Value], machine: Machine) -> list[Group]:
     expressions = Expressions(graph, stored)
-    batch = typical_batch(value.shape for value in graph.inputs)
+    batch = graph.typical_batch
     groups: list[Group] = []
     places: dict[Value, int] = {}
     accumulated: set[tuple[Value, Statistic]] = set()

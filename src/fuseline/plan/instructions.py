@@ -1,16 +1,14 @@
-"""Turns groups into instructions: lays out each stored value and describes each kernel."""
+"""Turns groups into instructions: describes each kernel, and chooses its schedule."""
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from math import prod
 
-import torch
-
+from fuseline.ir.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.ir.graph import (
     BATCH,
     CHANNEL,
     DEPTH,
-    WIDTH,
     Constant,
     Convolve,
     External,
@@ -25,7 +23,6 @@ from fuseline.ir.graph import (
     Shape,
     Statistic,
     Value,
-    View,
     WeightGradient,
     Window,
 )
@@ -45,13 +42,9 @@ from fuseline.ir.kernels import (
 )
 from fuseline.ir.layout import (
     ceil_divide,
-    channels_last,
     dense_strides,
     planned,
     planned_bytes,
-    round_up,
-    significant,
-    typical_batch,
 )
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.ir.tiling import Convolution, describe_convolution
@@ -59,41 +52,46 @@ from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
 from fuseline.perf.remapping import choose_remap_box
 from fuseline.perf.schedule import Scheduler
-from fuseline.plan.bodies import BodyWriter, Partial, Placement, Signature
+from fuseline.plan.bodies import BodyWriter, Partial, Signature
 from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import Group
-from fuseline.plan.simplify import feeding_prologues
-from fuseline.plan.sweeps import Walk, choose_walk
+from fuseline.plan.layout import Layout
+from fuseline.plan.sweeps import Walk
 
 # A convolution's result passes the caches by if it would take more of the last one than this. Its operands and
 # its neighbours' need the rest. On a Zen 3 that took a twentieth off the 3D U-Net's and MobileNet's training steps.
 CACHED_SHARE = 0.25
 
 
-class InstructionWriter:
+def write_instructions(
+    graph: Graph,
+    stored: Set[Value],
+    groups: list[Group],
+    layout: Layout,
+    machine: Machine,
+    scheduler: Scheduler,
+    numbers: Iterator[int],
+) -> tuple[tuple[Instruction, ...], tuple[Instruction, ...]]:
+    """Forward's and backward's. `numbers` are for packed weights and the parts of sums."""
+    writer = _Writer(Expressions(graph, stored), layout, machine, scheduler, numbers)
+    for group in groups:
+        writer.write(group)
+    return tuple(writer.instructions[False]), tuple(writer.instructions[True])
+
+
+class _Writer:
     """Takes groups in the order in which they run."""
 
     def __init__(
-        self, graph: Graph, stored: Set[Value], groups: list[Group], machine: Machine, scheduler: Scheduler
+        self, expressions: Expressions, layout: Layout, machine: Machine, scheduler: Scheduler, numbers: Iterator[int]
     ) -> None:
-        self.graph, self.machine, self.scheduler = graph, machine, scheduler
-        self.expressions = Expressions(graph, stored)
+        self.graph, self.expressions, self.machine, self.scheduler = expressions.graph, expressions, machine, scheduler
         self.instructions: dict[bool, list[Instruction]] = {False: [], True: []}
         """By whether they belong to backward."""
         self._backward, self._origins = False, tuple[Origin, ...]()
-        self._numbers = graph.unused_numbers()
-        self._read = {value for group in groups for value in group.reads}
-        self._feeding_prologues = feeding_prologues(graph)
-        self._batch = typical_batch(value.shape for value in graph.inputs)
+        self._placements, self._walks, self._numbers = layout.placements, layout.walks, numbers
+        self._batch = self.graph.typical_batch
         self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
-        # A field that we compute for PyTorch is allocated as the tensor that PyTorch is to see.
-        views = (node for node in graph.nodes if isinstance(node.operation, View))
-        exported = {node.inputs[0]: node.output for node in views if graph.is_ours(node.inputs[0])}
-        self._placements = {
-            value: Placement(exported.get(base := graph.base(value), base), significant(value.shape, value.strides))
-            for value in graph.users
-            if value.strides is not None
-        }
 
     def write(self, group: Group) -> None:
         self._backward, self._origins = group.backward, self._origins_of(group)
@@ -130,13 +128,7 @@ class InstructionWriter:
         return tuple(dict.fromkeys(node.origin for node in ([anchor, *nodes] if anchor else nodes) if node.origin))
 
     def _sweep(self, group: Group) -> None:
-        shape = group.shape
-        assert shape is not None
-        for value in group.stores:
-            if value in self._feeding_prologues and not value.is_mask:
-                self._place(value)
-        settled = [self._placements[v].strides for v in (*group.reads, *group.stores) if v in self._placements]
-        walk = replace(choose_walk(planned(shape, self._batch), settled, self.machine), shape=shape)
+        shape = (walk := self._walks[group]).shape
         if self.machine.target.is_gpu:
             per_sample = any(self._is_per_sample(*statistic) for statistic in group.statistics)
             box, channel_block = walk.gpu_box(self.machine, bool(group.statistics), per_sample)
@@ -153,15 +145,15 @@ class InstructionWriter:
         self, group: Group, writer: BodyWriter, walk: Walk, samples_per_box: int, boxes_per_sample: int
     ) -> tuple[Body, list[Value]]:
         shape, anchor = walk.shape, group.anchor.outputs[0] if group.anchor else None
-        raw = [anchor] if anchor and self._is_stored(anchor) else []
+        raw = [anchor] if anchor and anchor in self._placements else []
         stores = [*raw, *group.stores]
-        outputs = [self._place(value, walk).buffer for value in stores]
+        outputs = [self._placements[value].buffer for value in stores]
         partials = []
         for operand, statistic in group.statistics:
             per_sample = self._is_per_sample(operand, statistic)
             samples = 1 if per_sample else samples_per_box
             sizes = (ceil_divide(shape[BATCH], samples), boxes_per_sample, statistic.partials, shape[CHANNEL])
-            buffer = self._buffer(sizes, torch.float64)
+            buffer = self._buffer(sizes, FLOAT64)
             partials.append(Partial(operand, statistic, buffer, per_sample))
             merge = Merge(statistic, shape[CHANNEL], prod(shape[DEPTH:]), boxes_per_sample, samples)
             self._merges[operand, statistic] = buffer, merge
@@ -174,7 +166,7 @@ class InstructionWriter:
 
     def _merge(self, node: Node, operation: Reduce) -> None:
         parts, kernel = self._merges[node.inputs[0], operation.statistic]
-        results = [self._place(value).buffer for value in node.outputs]
+        results = [self._placements[value].buffer for value in node.outputs]
         strides = tuple(self._placements[value].strides[:DEPTH] for value in node.outputs)
         kernel = replace(kernel, over_batch=operation.over_batch, group=operation.group, result_strides=strides)
         if not self.machine.target.is_gpu:
@@ -216,7 +208,7 @@ class InstructionWriter:
         self._launch(
             CorrelateGradient(convolution, schedule, tiled.lanes, *prologues), signature, [sums], batch, shares
         )
-        placement = self._place(node.output)
+        placement = self._placements[node.output]
         unpack = Unpack(
             tiled.filters, Access(1, placement.strides), placement.strides[0] * tiled.filters.output_channels
         )
@@ -230,8 +222,8 @@ class InstructionWriter:
         prologue = self._prologue(x, signature, steps)
         epilogue, written = self._epilogue(group, writer, walk, tiled.schedule.box[0], tiled.boxes_per_sample)
         winners = self._prologue(node.inputs[1], signature, steps) if gradient else ()
-        if not gradient and self._is_stored(taps := node.outputs[1]):
-            written.append(self._place(taps).buffer)
+        if not gradient and (taps := node.outputs[1]) in self._placements:
+            written.append(self._placements[taps].buffer)
             winners = writer.epilogue((0, result.shape[CHANNEL]), taps, [taps], [])
         kernel = Pool(convolution, tiled.schedule, tiled.lanes, gradient, prologue, epilogue, winners)
         self._launch(kernel, signature, written, x.shape[BATCH])
@@ -248,39 +240,13 @@ class InstructionWriter:
         schedule = self.scheduler(convolution, planned(x.shape, self._batch)[BATCH], gradient, self.machine)
         return Tiled(convolution, schedule, self.machine.target.lanes)
 
-    def _is_stored(self, result: Value) -> bool:
-        """Whether an anchor's own result is needed outside its kernel."""
-        return result in self._read or result.strides is not None
-
     def _prologue(self, value: Value, signature: Signature, steps: Shape = (1, 1, 1)) -> Body:
         def restride(strides: Shape) -> Shape:
             return (*strides[:DEPTH], *map(int.__mul__, strides[DEPTH:], steps))
 
         return BodyWriter(self.expressions, self._placements, signature, restride).prologue(value)
 
-    def _place(self, value: Value, walk: Walk | None = None) -> Placement:
-        """Lays a value out, unless that is settled: along the vectors of the kernel that writes it."""
-        if value not in self._placements:
-            planar = walk is not None and walk.vector_axis == WIDTH
-            if value.is_mask:
-                assert walk is not None
-                self._placements[value] = self._place_bits(walk)
-            else:
-                strides = dense_strides(value.shape) if planar else channels_last(value.shape)
-                self._placements[value] = Placement(replace(value, strides=strides), significant(value.shape, strides))
-        return self._placements[value]
-
-    def _place_bits(self, walk: Walk) -> Placement:
-        """Each vector gets a word of its own, so the axis along the vectors is padded to whole ones."""
-        lanes, padded = self.machine.target.lanes, [*walk.shape[:DEPTH], *walk.extent]
-        padded[walk.vector_axis] = round_up(padded[walk.vector_axis], lanes)
-        strides = dense_strides(padded) if walk.vector_axis == WIDTH else channels_last(tuple(padded))
-        if walk.flat:
-            strides = (*strides[:DEPTH], *(strides[WIDTH] * stride for stride in dense_strides(walk.shape[DEPTH:])))
-        buffer = self._buffer((prod(padded) // lanes,), torch.int16 if lanes > 8 else torch.uint8)
-        return Placement(buffer, significant(walk.shape, strides), packed=True)
-
-    def _buffer(self, shape: Shape, dtype: torch.dtype = torch.float32) -> Value:
+    def _buffer(self, shape: Shape, dtype: DType = FLOAT32) -> Value:
         return Value(next(self._numbers), shape, dtype, dense_strides(shape))
 
     def _launch(self, kernel: Kernel, signature: Signature, outputs: list[Value], batch: int, shares: int = 1) -> None:

@@ -1,12 +1,20 @@
 """From a graph to a plan, as one visible list of passes."""
 
-from fuseline.ir.graph import OPAQUE, Graph
-from fuseline.ir.program import Plan, Program
-from fuseline.ir.verifier import verify_graph, verify_program
+import sys
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fuseline.ir.dtypes import OPAQUE
+from fuseline.ir.graph import Graph
+from fuseline.ir.printer import format_graph, format_program
+from fuseline.ir.program import Instruction, Plan, Program
+from fuseline.ir.verifier import verify_graph
 from fuseline.perf.machine import Machine
+from fuseline.perf.profile import with_free_packing
 from fuseline.perf.schedule import Scheduler, choose_schedule
 from fuseline.plan.fusion import fuse
-from fuseline.plan.instructions import InstructionWriter
+from fuseline.plan.instructions import write_instructions
+from fuseline.plan.layout import choose_layout
 from fuseline.plan.pruning import gradient_sources
 from fuseline.plan.simplify import (
     copy_volatile_vectors,
@@ -15,31 +23,59 @@ from fuseline.plan.simplify import (
     write_exports_in_place,
 )
 from fuseline.plan.storage import choose_stored
+from fuseline.settings import Debug, read_settings
 
 
-def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler = choose_schedule) -> Plan:
-    for run_pass in (remove_dead_nodes, write_exports_in_place, copy_volatile_vectors, hoist_into_forward):
-        graph = run_pass(graph)
-        verify_graph(graph, after=run_pass.__name__)
+@dataclass(frozen=True)
+class Options:
+    """All that shapes a plan, beside its graph."""
+
+    machine: Machine
+    winograd: bool
+    force: bool
+
+
+def options_for(machine: Machine, frozen: bool) -> Options:
+    settings = read_settings()
+    if frozen:
+        machine = replace(machine, profile=with_free_packing(machine.profile))
+    return Options(machine, winograd=not settings.direct, force=settings.force)
+
+
+def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler) -> Plan:
+    for simplify in (remove_dead_nodes, write_exports_in_place, copy_volatile_vectors, hoist_into_forward):
+        graph = simplify(graph)
+        verify_graph(graph, after=simplify.__name__)
+    numbers = graph.unused_numbers()
     stored = choose_stored(graph, machine)
     groups = fuse(graph, stored, machine)
+    layout = choose_layout(graph, groups, machine, numbers)
+    forward, backward = write_instructions(graph, stored, groups, layout, machine, scheduler, numbers)
+    return _with_saved_values(graph, forward, backward)
 
-    writer = InstructionWriter(graph, stored, groups, machine, scheduler)
-    for group in groups:
-        writer.write(group)
-    early, late = (tuple(writer.instructions[backward]) for backward in (False, True))
 
+def plan_graph(graph: Graph, options: Options) -> Plan:
+    debug = read_settings().debug
+    # Printed first, in case it is the planner that fails.
+    if debug >= Debug.GRAPHS:
+        print(f"# graph\n{format_graph(graph)}", file=sys.stderr)
+    plan = make_plan(graph, options.machine, partial(choose_schedule, winograd=options.winograd))
+    if debug >= Debug.PLANS:
+        print(
+            f"# forward\n{format_program(plan.forward)}\n# backward\n{format_program(plan.backward)}", file=sys.stderr
+        )
+    return plan
+
+
+def _with_saved_values(graph: Graph, early: tuple[Instruction, ...], late: tuple[Instruction, ...]) -> Plan:
     made_late = {*graph.output_gradients, *(value for instruction in late for value in instruction.outputs)}
     needed_late = (*(value for instruction in late for value in instruction.inputs), *graph.input_gradients)
     kept = dict.fromkeys(value for value in needed_late if value is not None and value not in made_late)
     # AOTAutograd expects the tensors first.
     saved = tuple(sorted(kept, key=lambda value: value.dtype == OPAQUE))
-    plan = Plan(
+    return Plan(
         forward=Program(graph.inputs, early, (*graph.outputs, *saved)),
         backward=Program((*saved, *graph.output_gradients), late, graph.input_gradients),
         saved=saved,
         gradient_sources=gradient_sources(graph),
     )
-    verify_program(plan.forward)
-    verify_program(plan.backward)
-    return plan

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
-import torch
-
-from fuseline.ir.graph import External, Graph, Value
+from fuseline.ir.graph import ZEROS, External, Graph, Value
 from fuseline.ir.program import Fallback, Instruction, Plan, Program
 
 
@@ -18,7 +16,7 @@ def gradient_sources(graph: Graph) -> Mapping[int, frozenset[Value]]:
     return sources
 
 
-def without_gradients(plan: Plan, absent: Set[Value], wanted: Sequence[bool], device: torch.device) -> Program:
+def without_gradients(plan: Plan, absent: Set[Value], wanted: Sequence[bool]) -> Program:
     """Whatever follows from absent gradients alone must have no say in the wanted results. It is read as zero."""
 
     def is_idle(value: Value) -> bool:
@@ -40,7 +38,7 @@ def without_gradients(plan: Plan, absent: Set[Value], wanted: Sequence[bool], de
     def provide(values: Sequence[Value | None]) -> None:
         for value in values:
             if value and value not in known:
-                instructions.append(_zeros(value, device))
+                instructions.append(Fallback(External(ZEROS, "an output got no gradient"), (), (value,)))
                 known.add(value)
 
     for instruction in reversed(kept):
@@ -49,10 +47,3 @@ def without_gradients(plan: Plan, absent: Set[Value], wanted: Sequence[bool], de
         known.update(instruction.outputs)
     provide(outputs)
     return Program(inputs, tuple(instructions), outputs)
-
-
-def _zeros(value: Value, device: torch.device) -> Fallback:
-    def call() -> list[torch.Tensor]:
-        return [torch.empty_strided(value.shape, value.strides or (), dtype=value.dtype, device=device).zero_()]
-
-    return Fallback(External("zeros", "an output got no gradient", call), (), (value,))

@@ -21,7 +21,7 @@ from fuseline.ir.graph import (
     Reduce,
     Value,
 )
-from fuseline.ir.layout import ceil_divide, planned, typical_batch
+from fuseline.ir.layout import ceil_divide, planned
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work, instruction_count
@@ -85,7 +85,7 @@ class _Judge:
     def __init__(self, graph: Graph, expressions: Expressions, machine: Machine) -> None:
         self.graph, self.expressions, self.machine = graph, expressions, machine
         self.volatile = {graph.base(value) for value in graph.volatile}
-        self.batch = typical_batch(value.shape for value in graph.inputs)
+        self.batch = graph.typical_batch
 
     def saving(self, value: Value) -> float:
         """Seconds saved by inlining a stored value: infinite where that is free, and minus that where forbidden."""

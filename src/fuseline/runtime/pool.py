@@ -10,11 +10,7 @@ from contextlib import suppress
 from itertools import count
 
 import numpy
-import torch
 from numpy.typing import NDArray
-
-from fuseline.ir.graph import Shape
-from fuseline.ir.layout import reach
 
 Block = NDArray[numpy.uint8]
 
@@ -22,7 +18,6 @@ Block = NDArray[numpy.uint8]
 SMALLEST_POOLED_BYTES = 128 << 10
 HUGE_PAGE_BYTES = 2 << 20
 LINE_BYTES = 64
-_CPU = torch.device("cpu")
 
 
 class _Loan(weakref.ref[Block]):
@@ -50,16 +45,9 @@ class Pool:
         self._peak_bytes = 0
         self._made = count()
 
-    def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
-        """An uninitialised tensor."""
-        size = reach(shape, strides) * dtype.itemsize
-        lease = self._lend(size) if size >= SMALLEST_POOLED_BYTES else None
-        if lease is None:
-            # If memory has run out, this raises the very error that batch-size finders look for.
-            return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        # A view of the byte tensor would not do: autograd forbids changing such an output in place.
-        storage = torch.from_numpy(lease).untyped_storage()
-        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
+    def lend(self, size: int) -> Block | None:
+        """Uninitialised bytes, or None if they are too few to pool or the system has none left."""
+        return self._lend(size) if size >= SMALLEST_POOLED_BYTES else None
 
     @property
     def lent_bytes(self) -> int:

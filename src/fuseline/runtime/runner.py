@@ -1,17 +1,12 @@
-"""Runs a program: allocates, launches, calls PyTorch for the rest, and lets go of each tensor after its last use."""
+"""Runs a program: allocates, launches, has the frontend do the rest, and lets go of each tensor after its last use."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
-from torch.profiler import record_function
-
-from fuseline.frontends.pytorch import torch_internals
 from fuseline.ir.graph import Value
-from fuseline.ir.layout import significant
 from fuseline.ir.printer import kind_of
 from fuseline.ir.program import Fallback, Instruction, Program, Run
 from fuseline.plan.runs import split_into_runs
@@ -29,13 +24,25 @@ class Launcher(Protocol):
 class Kernels(Protocol):
     """What a back end makes of a program's launches."""
 
-    device: torch.device
     joins_launches: bool
 
     def launcher(self, run: Run) -> Launcher: ...
 
     def wait(self) -> None:
         """Returns when the device has done all that it was given."""
+
+
+class Frontend(Protocol):
+    """The framework whose tensors a program takes, and which runs its fallbacks."""
+
+    def function(self, fallback: Fallback) -> Callable[..., Sequence[Any]]:
+        """From the fallback's inputs to its outputs."""
+
+    def conform(self, value: Value, tensor: Any) -> Any:
+        """The tensor, or a copy, with the value's strides. It raises if shape or dtype differ."""
+
+    def profiler(self) -> Callable[[str], AbstractContextManager[Any]] | None:
+        """While one is listening, a function that opens a named range."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +82,9 @@ def record(instruction: Instruction, seconds: float, tensors: Mapping[Value, Any
 class Runner:
     """Holds no state between calls, so several threads may call it at once."""
 
-    def __init__(self, program: Program, kernels: Kernels) -> None:
-        self.program, self.kernels = program, kernels
+    def __init__(self, program: Program, kernels: Kernels, frontend: Frontend) -> None:
+        self.program, self._kernels, self._frontend = program, kernels, frontend
+        self._functions = {i: frontend.function(i) for i in program.instructions if isinstance(i, Fallback)}
         self._read_by_kernels = {value for launch in program.launches for value in launch.inputs}
         steps = split_into_runs(program, kernels.joins_launches)
         self._launchers = {step: kernels.launcher(step) for step in steps if isinstance(step, Run)}
@@ -87,11 +95,15 @@ class Runner:
             if value not in results:
                 self._released[step].append(value)
 
+    def for_part(self, program: Program) -> "Runner":
+        """For a program whose launches are among this one's."""
+        return Runner(program, self._kernels, self._frontend)
+
     def __call__(self, arguments: list[Any]) -> list[Any]:
         """Empties `arguments`, so that backward can free what was saved as it goes."""
         tensors = {value: self._conform(value, a) for value, a in zip(self.program.inputs, arguments, strict=True)}
         arguments.clear()
-        observed = bool(_observers) or torch_internals.is_profiling()
+        observed = bool(_observers) or self._frontend.profiler() is not None
         for step, released in self._released.items():
             if observed:
                 self._observe(step, tensors)
@@ -105,8 +117,8 @@ class Runner:
 
     def _observe(self, step: Run | Fallback, tensors: dict[Value, Any]) -> None:
         # The profiler times a GPU in its own way.
-        wait = self.kernels.wait if _observers else lambda: None
-        named = record_function if torch_internals.is_profiling() else nullcontext
+        wait = self._kernels.wait if _observers else lambda: None
+        named = self._frontend.profiler() or nullcontext
 
         def timed(action: Callable[..., object], *arguments: object) -> float:
             wait()
@@ -126,26 +138,9 @@ class Runner:
             record(launch, seconds, visible)
 
     def _fall_back(self, instruction: Fallback, tensors: dict[Value, Any]) -> None:
-        results = instruction.operation.call(*[tensors[value] for value in instruction.inputs])
+        results = self._functions[instruction](*[tensors[value] for value in instruction.inputs])
         for value, result in zip(instruction.outputs, results, strict=True):
             tensors[value] = self._conform(value, result)
 
     def _conform(self, value: Value, tensor: Any) -> Any:
-        """Kernels have their strides built in, and PyTorch does not always deliver the ones that it traced."""
-        if value not in self._read_by_kernels:
-            return tensor
-        device = self.kernels.device
-        if tensor.shape != value.shape or tensor.dtype != value.dtype or tensor.device != device:
-            raise RuntimeError(
-                f"a kernel planned for {value.dtype} {value.shape} on {device} got {tensor.dtype} "
-                f"{tuple(tensor.shape)} on {tensor.device}; run this model without Fuseline"
-            )
-        strides, actual = value.strides or (), tensor.stride()
-        same_layout = actual == strides or significant(value.shape, actual) == significant(value.shape, strides)
-        # Lazily negated tensors and lazy zeros do not hold their numbers in memory.
-        if same_layout and not tensor.is_neg() and tensor.data_ptr():
-            return tensor
-        copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=device)
-        once = tuple(slice(None) if stride else slice(1) for stride in strides)
-        copy[once] = tensor[once]
-        return copy
+        return self._frontend.conform(value, tensor) if value in self._read_by_kernels else tensor

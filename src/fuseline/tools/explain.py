@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fuseline.frontends.pytorch.driver import Options
 from fuseline.frontends.pytorch.in_place import compile, is_frozen
 from fuseline.ir.kernels import CorrelateGradient, Pack, Tiled, Unpack
 from fuseline.ir.printer import algorithm_name, kind_of
@@ -19,6 +18,7 @@ from fuseline.perf.demands import demand_in_run, peak_bytes
 from fuseline.perf.fitting import utilization
 from fuseline.perf.profile import BUILT_IN, Ceilings
 from fuseline.perf.schedule import rank_schedules
+from fuseline.plan.planner import Options
 from fuseline.runtime.runner import Event, recording
 from fuseline.tools.coverage import count_convolutions
 from fuseline.tools.probes import measure_ceilings

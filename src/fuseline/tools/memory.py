@@ -5,7 +5,7 @@ import gc
 from fuseline.ir import tiling
 from fuseline.nn import batch_norm_kernels
 from fuseline.perf import schedule
-from fuseline.runtime.launch import compiled_kernel
+from fuseline.runtime.kernels import compiled_kernel
 from fuseline.runtime.pool import pool
 
 

@@ -14,12 +14,13 @@ from torch import Tensor
 from fuseline.frontends.pytorch.driver import runner_for
 from fuseline.ir import normalization
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import Graph, Shape, Value, Window
+from fuseline.ir.graph import Shape, Value, Window
 from fuseline.ir.layout import channels_last, dense_strides
 from fuseline.ir.tiling import Convolution, Schedule, describe_convolution
 from fuseline.perf.demands import demand, library_demand
 from fuseline.perf.machine import Machine
 from fuseline.perf.profile import Ceilings
+from fuseline.perf.schedule import Scheduler, choose_schedule
 from fuseline.perf.work import FLOAT_BYTES, Demand
 from fuseline.plan.planner import make_plan
 
@@ -72,8 +73,8 @@ class Prober:
 
     def convolution(self, layer: Layer, kind: str, schedule: Schedule) -> Probe:
         builder = Builder()
-        x, y = (builder.tensor(shape, channels_last(shape)) for shape in layer.shapes[:2])
-        weight = builder.tensor(layer.shapes[2], dense_strides(layer.shapes[2]))
+        x, y = (builder.input(shape, channels_last(shape)) for shape in layer.shapes[:2])
+        weight = builder.input(layer.shapes[2], dense_strides(layer.shapes[2]))
         if kind == WEIGHT_GRADIENT:
             field, like = builder.weight_gradient(builder.field(x), builder.field(y), layer.window), weight
         else:
@@ -81,7 +82,7 @@ class Prober:
             field = builder.convolve(
                 builder.field(source), builder.field(weight), layer.window, source is y, like.shape
             )
-        return self._probe(builder, (x, y, weight), field, like, scheduler=lambda *_: schedule)
+        return self._probe(builder, field, like, scheduler=lambda *_: schedule)
 
     def library_convolution(self, layer: Layer, kind: str) -> Probe:
         """PyTorch's own kernel, on contiguous tensors."""
@@ -103,26 +104,26 @@ class Prober:
 
     def norm(self, shape: Shape) -> Probe:
         builder = Builder()
-        x = builder.tensor(shape, channels_last(shape))
+        x = builder.input(shape, channels_last(shape))
         moments = normalization.measure(builder, builder.field(x), normalization.BATCH_SCOPE, 1e-5)
-        return self._probe(builder, (x,), normalization.normalize(builder, builder.field(x), moments, None, None), x)
+        return self._probe(builder, normalization.normalize(builder, builder.field(x), moments, None, None), x)
 
     def pointwise(self, shape: Shape) -> Probe:
         builder = Builder()
-        left, right = (builder.tensor(shape, channels_last(shape)) for _ in range(2))
-        return self._probe(builder, (left, right), builder.add(builder.field(left), builder.field(right)), left)
+        left, right = (builder.input(shape, channels_last(shape)) for _ in range(2))
+        return self._probe(builder, builder.add(builder.field(left), builder.field(right)), left)
 
     def conversion(self, shape: Shape, to_channels_last: bool) -> Probe:
         builder = Builder()
-        planar, last = (builder.tensor(shape, layout(shape)) for layout in (dense_strides, channels_last))
-        source, like = (planar, last) if to_channels_last else (last, planar)
-        return self._probe(builder, (source,), builder.field(source), like)
+        before, after = (dense_strides, channels_last) if to_channels_last else (channels_last, dense_strides)
+        source, like = builder.input(shape, before(shape)), builder.tensor(shape, after(shape))
+        return self._probe(builder, builder.field(source), like)
 
-    def _probe(self, builder: Builder, inputs: tuple[Value, ...], field: Value, like: Value, **options: Any) -> Probe:
+    def _probe(self, builder: Builder, field: Value, like: Value, scheduler: Scheduler = choose_schedule) -> Probe:
         result = builder.export(field, like.shape, like.strides or ())
-        program = make_plan(Graph(inputs, tuple(builder.nodes), (result,)), self.machine, **options).forward
+        program = make_plan(builder.graph([result]), self.machine, scheduler).forward
         runner = runner_for(program, self.machine)
-        tensors = [self.tensor(value.shape, value.strides, copy) for copy, value in enumerate(inputs)]
+        tensors = [self.tensor(value.shape, value.strides, copy) for copy, value in enumerate(builder.inputs)]
         demands = (demand(instruction, self.machine) for instruction in program.instructions)
         return Probe(lambda: runner(list(tensors)), tuple(filter(None, demands)))
 

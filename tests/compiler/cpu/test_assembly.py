@@ -10,10 +10,10 @@ from torch import nn
 
 from fuseline.codegen.cpu.generate import generate
 from fuseline.codegen.cpu.jit import Host, compile_assembly
-from fuseline.frontends.pytorch.driver import Options, plan_graph
 from fuseline.frontends.pytorch.shapes_only import capture_graph
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.perf.machine import TARGETS, Machine
+from fuseline.plan.planner import Options, plan_graph
 
 pytestmark = pytest.mark.without_kernels
 HOSTS = {

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 import fuseline
-from fuseline.frontends.pytorch import driver
 from fuseline.ir.kernels import Correlate, Remap
 from fuseline.perf.schedule import spaces
+from fuseline.plan import planner
 from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
@@ -39,7 +39,7 @@ def any_winograd(random=None):
         space = random.choice(options[1:] or options)
         return space.schedule(tuple(random.randrange(len(option)) for option in space.options))
 
-    return mock.patch.object(driver, "choose_schedule", scheduler)
+    return mock.patch.object(planner, "choose_schedule", scheduler)
 
 
 def compiled_results(model, *inputs, random=None, winograd_layers=1):

@@ -15,18 +15,19 @@ from torch import nn
 import fuseline
 from fuseline.codegen.cpu import jit
 from fuseline.frontends.pytorch import driver
-from fuseline.runtime import launch
+from fuseline.runtime import threads as pools
 from fuseline.runtime.runner import recording
 
 PROGRAM = """
 import shutil, sys, torch, fuseline
-from fuseline.runtime import launch
+from fuseline.codegen.cpu import generate
+from fuseline.frontends.pytorch import piece
 from fuseline.runtime.runner import recording
 from fuseline.perf import schedule
 
 assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang", "cl", "ld"]))
 if sys.argv[1] == "warm":
-    launch.generate = schedule._search = None
+    generate.generate = piece.Trace = schedule._search = None
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Conv3d(3, 8, 3), torch.nn.BatchNorm3d(8), torch.nn.ReLU())
 x = torch.randn(2, 3, 8, 8, 8)
@@ -93,9 +94,9 @@ def test_pytorchs_library_is_found_in_each_layout(tmp_path, system, path):
     for neighbour in ("torch_cpu.lib", "libtorch.so", "libtorch_python.dylib"):
         library.with_name(neighbour).touch()
     with pytest.raises(FileNotFoundError, match=library.name):
-        launch.find_library(tmp_path / "torch", tmp_path, system)
+        pools.find_library(tmp_path / "torch", tmp_path, system)
     library.touch()
-    assert launch.find_library(tmp_path / "torch", tmp_path, system) == library
+    assert pools.find_library(tmp_path / "torch", tmp_path, system) == library
 
 
 WITHOUT_LLVMLITE = """
@@ -124,17 +125,18 @@ def test_without_llvmlite_everything_runs_on_pytorch_with_one_warning():
     [
         (jit.llvm, "check_jit_execution", OSError("cannot allocate executable memory")),
         (jit.llvm, "create_new_module_pass_manager", AttributeError("this llvmlite has no such function")),
-        (launch, "find_library", FileNotFoundError("no library")),
-        (launch.ctypes.CDLL, "__getitem__", AttributeError("undefined symbol: torch_parallel_for")),
+        (pools, "find_library", FileNotFoundError("no library")),
+        (pools.ctypes.CDLL, "__getitem__", AttributeError("undefined symbol: torch_parallel_for")),
     ],
     ids=["memory", "llvmlite", "library", "symbol"],
 )
 @pytest.mark.without_kernels
 def test_where_kernels_cannot_start_everything_runs_on_pytorch_with_one_warning(monkeypatch, owner, name, error):
     jit.start()
+    monkeypatch.setattr("fuseline.runtime.kernels.remembered", lambda _, build: build())
     monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))
     monkeypatch.setattr(driver, "_llvm_warning", threading.Lock())
-    for module, once in ((driver, "_why_no_llvm"), (launch, "_dispatcher")):
+    for module, once in ((driver, "_why_no_llvm"), (pools, "pytorch_threads")):
         monkeypatch.setattr(module, once, cache(getattr(module, once).__wrapped__))
     model, x = nn.Sequential(nn.Conv2d(3, 4, 3), fuseline.nn.FusedBatchNorm2d(4)), torch.randn(2, 3, 8, 8)
     expected = torch.relu(nn.BatchNorm2d(4)(model[0](x)))

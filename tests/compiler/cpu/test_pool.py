@@ -1,10 +1,13 @@
 import inspect
 import sys
 from itertools import count
+from unittest import mock
 
 import pytest
-import torch
 
+from fuseline.frontends.pytorch import tensors
+from fuseline.ir.graph import Value
+from fuseline.runtime import arrays
 from fuseline.runtime.pool import Pool
 
 pytestmark = pytest.mark.without_kernels
@@ -12,7 +15,20 @@ MEGABYTE = 1 << 20
 
 
 def take(pool, megabytes):
-    return pool.empty((megabytes * MEGABYTE // 4,), (1,), torch.float32)
+    return empty(pool, (megabytes * MEGABYTE // 4,), (1,))
+
+
+def empty(pool, shape, strides):
+    with mock.patch.object(tensors, "pool", pool):
+        return tensors.empty(Value(0, shape, strides=strides))
+
+
+def test_an_array_and_its_views_hold_their_block(monkeypatch):
+    monkeypatch.setattr(arrays, "pool", pool := Pool())
+    view = arrays.empty(Value(0, (512, 512), strides=(1, 512)))[3:].T
+    assert pool.lent_bytes == MEGABYTE and view.flags.writeable
+    del view
+    assert pool.lent_bytes == 0
 
 
 def test_a_block_is_lent_again_only_when_nothing_holds_its_memory():
@@ -29,7 +45,7 @@ def test_a_block_is_lent_again_only_when_nothing_holds_its_memory():
 def test_tensors_are_aligned_and_own_exactly_their_bytes():
     pool = Pool()
     take(pool, 3)
-    tensor = pool.empty((1000, 512), (1, 1000), torch.float32)
+    tensor = empty(pool, (1000, 512), (1, 1000))
     assert tensor.data_ptr() % 64 == 0
     assert tensor.stride() == (1, 1000)
     assert tensor.untyped_storage().nbytes() == tensor.nbytes

@@ -15,9 +15,10 @@ import triton
 from torch import nn
 
 from fuseline.codegen.cuda.generate import generate
-from fuseline.frontends.pytorch.driver import current_options, plan_graph
+from fuseline.frontends.pytorch.driver import current_options
 from fuseline.frontends.pytorch.gpu_launch import compile_source
 from fuseline.frontends.pytorch.shapes_only import capture_graph
+from fuseline.plan.planner import plan_graph
 
 
 class Block(nn.Module):

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import Function, Ran, assert_close
+from support import Function, Ran, assert_close, needs_torchscript
 from torch import nn
 
 import fuseline
@@ -96,6 +96,7 @@ def test_a_hook_registered_after_the_first_call_fires(x):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@needs_torchscript
 def test_export_tracing_and_scripting_see_the_plain_model(x):
     model = fuseline.compile(small().eval())
     expected = model(x).double()

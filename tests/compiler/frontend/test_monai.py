@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import assert_same_use, gradients
+from support import assert_same_use, gradients, import_monai
 from torch import nn
 
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 
-monai = pytest.importorskip("monai")
+monai = import_monai()
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 

@@ -13,7 +13,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import Function, Ran, assert_close, randomized
+from support import Function, Ran, assert_close, import_monai, randomized
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -22,9 +22,10 @@ from fuseline.codegen.cpu import jit
 from fuseline.frontends.pytorch import substitutions, torch_internals
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.nn import FusedBatchNorm2d
-from fuseline.runtime import launch
+from fuseline.runtime import kernels as code
 from fuseline.runtime.pool import pool
 from fuseline.runtime.runner import observing, recording
+from fuseline.runtime.threads import pytorch_threads
 
 needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="there is no fork here")
 
@@ -149,7 +150,7 @@ def test_export_to_onnx(x):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_monais_metadata_comes_through_and_causes_no_new_trace(x):
-    data = pytest.importorskip("monai.data")
+    data = import_monai().data
     model = fuseline.compile(smooth())
     assert_trains(model, x)
     images = [data.MetaTensor(image, torch.eye(4) * (2 + n), {"name": f"scan {n}"}) for n, image in enumerate(x)]
@@ -234,7 +235,7 @@ def test_a_loader_worker_compiles_although_it_was_forked_while_another_thread_di
         (torch._dynamo.output_graph.OutputGraph, "compile_subgraph", 2, False),
         (substitutions, "_has_kernels", 1, True),
         (substitutions, "_has_kernels", 2, False),
-        (launch, "remembered", 1, False),
+        (code, "remembered", 1, False),
         (pool, "empty", 1, False),
     ],
 )
@@ -247,7 +248,7 @@ def test_ctrl_c_in_the_first_call_waits_only_for_the_tracer(x, module, name, pre
         return original(*arguments, **keywords)
 
     model, original, went_on = fuseline.compile(smooth()), getattr(module, name), []
-    launch.compiled_kernel.cache_clear()
+    code.compiled_kernel.cache_clear()
     # Processes that are started in the background ignore the signal.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt), recording() as events:
@@ -304,9 +305,9 @@ def test_beyond_the_limit_on_sizes_known_ones_stay_fast_and_there_is_one_warning
 def test_empty_cache_frees_what_no_model_holds_and_nothing_else(monkeypatch):
     fuseline.empty_cache()
     # The code that starts runs is loaded once, for good.
-    launch.start_back_end()
+    pytorch_threads()
     loaded = weakref.WeakSet()
-    monkeypatch.setattr(launch, "Executable", lambda code: loaded.add(made := jit.Executable(code)) or made)
+    monkeypatch.setattr(code, "Executable", lambda text: loaded.add(made := jit.Executable(text)) or made)
     model, x = fuseline.compile(smooth()), torch.randn(4, 3, 64, 64)
     result = model(x).detach()
     expected, kernels, held = result.clone(), len(loaded), pool.held_bytes

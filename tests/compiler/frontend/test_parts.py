@@ -7,7 +7,16 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from support import Function, Ran, assert_close, assert_same_use, gradients, randomized
+from support import (
+    HAS_TORCHSCRIPT,
+    Function,
+    Ran,
+    assert_close,
+    assert_same_use,
+    gradients,
+    needs_torchscript,
+    randomized,
+)
 from torch import nn
 from torch.nn import functional
 
@@ -85,7 +94,7 @@ def test_tools_that_take_a_model_or_a_part_apart_see_plain_layers():
         exported = (torch.export.export(whole, (x,), strict=strict).module() for strict in (False, True))
         for plain in (
             torch.fx.symbolic_trace(whole),
-            torch.jit.script(whole),
+            *([torch.jit.script(whole)] if HAS_TORCHSCRIPT else []),
             pickle.loads(pickle.dumps(whole)),
             *exported,
         ):
@@ -184,7 +193,12 @@ def with_weight(module):
 @pytest.mark.parametrize(
     ("part", "reason", "convolutions"),
     [
-        (lambda: torch.jit.script(nn.Sequential(nn.Conv2d(4, 4, 1))), "because 1 is TorchScript.", 3),
+        pytest.param(
+            lambda: torch.jit.script(nn.Sequential(nn.Conv2d(4, 4, 1))),
+            "because 1 is TorchScript.",
+            3,
+            marks=needs_torchscript,
+        ),
         (lambda: with_weight(Function(in_a_loop_that_breaks)), "cannot trace in_a_loop_that_breaks", 4),
         (lambda: nn.ConvTranspose2d(4, 4, 3, dilation=3, output_padding=2), "output padding is a whole stride", 3),
     ],

@@ -5,10 +5,11 @@ import torch
 from support import randomized
 
 import fuseline
-from fuseline.frontends.pytorch.driver import current_options, plan_graph
+from fuseline.frontends.pytorch.driver import current_options
 from fuseline.frontends.pytorch.shapes_only import capture_graph
 from fuseline.ir.program import Run
 from fuseline.plan import runs
+from fuseline.plan.planner import plan_graph
 from fuseline.runtime.runner import recording
 from fuseline.runtime.slots import assign_slots
 from fuseline.tools.workloads import ResidualBlock

@@ -1,6 +1,6 @@
 """LLVM: what the host CPU can do, text to object code, and object code to a callable address.
 
-Helper processes run this file by itself. It imports nothing of Fuseline, which would bring PyTorch along.
+Helper processes run this file by itself. It imports nothing of Fuseline, so that they start quickly.
 """
 
 import os

@@ -21,7 +21,7 @@ from fuseline.frontends.pytorch.backend import backend
 from fuseline.frontends.pytorch.driver import has_no_kernels_at_all
 from fuseline.frontends.pytorch.frozen import Freezer
 from fuseline.frontends.pytorch.inputs import in_usual_layouts, is_unusual
-from fuseline.frontends.pytorch.interpolation import Interpolating
+from fuseline.frontends.pytorch.substitutions import BEFORE_DYNAMO, Substituting
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -90,7 +90,7 @@ def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bo
         interrupts.none_lost(),
         notices.gathering(type(module).__name__, state.told),
         _within(module, state) as outermost,
-        Interpolating() if held else nullcontext(),
+        Substituting(BEFORE_DYNAMO) if held else nullcontext(),
         state.freezer.calling(module) if freeze else nullcontext(),
     ):
         is_first, state.has_run = not state.has_run, True

@@ -17,6 +17,9 @@ from fuseline.frontends.pytorch import torch_internals
 Step = fx.Node | list[fx.Node]
 """A node that runs as it is, or a piece."""
 
+# They raise on a singular matrix, a check that PyTorch 2.11 drops from a trace.
+_CHECKED = {"inverse", "cholesky", *(f"linalg_{name}" for name in ("inv", "cholesky", "solve", "lu_factor"))}
+
 
 def cut(
     module: fx.GraphModule,
@@ -65,6 +68,7 @@ def is_written(example: Tensor) -> bool:
 def _choose_steps(graph: fx.Graph, alone: set[fx.Node]) -> list[Step]:
     nodes = [node for node in graph.nodes if node.op.startswith("call_")]
     facts = {node: _Facts(node) for node in nodes}
+    alone |= {node for node in nodes if str(getattr(node.target, "__name__", node.target)) in _CHECKED}
     returned = {id(tensor) for tensor in tensors_of(graph.output_node().all_input_nodes) if tensor.requires_grad}
     modes = [node.args[0] for node in nodes if torch_internals.sets_grad_mode(node)]
     changes_mode = bool(modes) and modes[-1] != torch.is_grad_enabled()

@@ -1,7 +1,7 @@
 """A compiled function's node in the autograd graph.
 
-AOTAutograd's own node fills in zeros for missing gradients, and cannot be differentiated again. So it stays off the
-graph, and ours stands in front of it. Ours passes ordinary gradients on to it. For a second derivative or a batch of
+The node that runs our kernels cannot be differentiated again, and AOTAutograd's fills in zeros for missing gradients.
+So it stays off the graph, and this one passes ordinary gradients on to it. For a second derivative or a batch of
 gradients, it has PyTorch compute forward once more and differentiate that.
 """
 
@@ -76,7 +76,7 @@ class _Call:
         self.outputs = [outputs[position] for position in learning]
         self.slots = [output.output_nr for output in self.outputs]
         self.edge = get_gradient_edge(self.outputs[0])
-        """Keeps AOTAutograd's node alive, and with it what forward saved."""
+        """Keeps the kernels' node alive, and with it what forward saved."""
         self.is_plain = True
         self.unsaved: dict[int, Tensor] = {}
         self.leaves: dict[int, Tensor] = {}

@@ -1,26 +1,27 @@
-"""Plans a graph for a machine, and has that machine's back end generate its kernels."""
+"""Finds the machine behind a device, and has its back end generate a plan's kernels."""
 
 import importlib.util
-import sys
 import threading
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 
-from fuseline.ir.graph import Graph
-from fuseline.ir.printer import format_graph, format_program
+from fuseline.codegen.cpu import jit
+from fuseline.frontends.pytorch.fallbacks import PyTorchFrontend
+from fuseline.frontends.pytorch.tensors import CPU, TensorResources
 from fuseline.ir.program import Plan, Program
-from fuseline.perf.gpu import STAND_INS, gpu_machine
-from fuseline.perf.machine import CPU, Machine, current_machine
-from fuseline.perf.profile import with_free_packing
-from fuseline.perf.schedule import choose_schedule
-from fuseline.plan.planner import make_plan
-from fuseline.runtime.launch import CpuKernels, start_back_end
+from fuseline.ir.verifier import verify_program
+from fuseline.perf.gpu import H100, STAND_INS, Card, describe_card
+from fuseline.perf.machine import Machine, current_machine
+from fuseline.plan.planner import Options, options_for
+from fuseline.runtime import threads as thread_pools
+from fuseline.runtime.launch import CpuKernels
 from fuseline.runtime.runner import Runner
-from fuseline.settings import Debug, read_settings
+from fuseline.settings import read_settings
 
 # Taken once and never released, so that of several threads that find the same fault only one warns.
 _llvm_warning = threading.Lock()
@@ -35,28 +36,13 @@ class CompiledGraph:
     plan: Plan
     forward: Runner
     backward: Runner
-    device: torch.device
-
-
-@dataclass(frozen=True)
-class Options:
-    """All that shapes a plan, beside its graph."""
-
-    machine: Machine
-    winograd: bool
-    force: bool
 
 
 def current_options(threads: int | None = None, device: torch.device = CPU, frozen: bool = False) -> Options:
     """The device must be one that `why_no_kernels` has nothing against."""
-    settings = read_settings()
     if device.type == "cuda":
-        machine = gpu_machine(device)
-    else:
-        machine = STAND_INS.get(settings.target or "") or current_machine(threads)
-    if frozen:
-        machine = replace(machine, profile=with_free_packing(machine.profile))
-    return Options(machine, winograd=not settings.direct, force=settings.force)
+        return options_for(_gpu_machine(device), frozen)
+    return options_for(STAND_INS.get(read_settings().target or "") or current_machine(threads), frozen)
 
 
 def first_accelerator(values: Iterable[object]) -> torch.device:
@@ -83,7 +69,8 @@ def has_no_kernels_at_all() -> bool:
 @cache
 def _why_no_llvm() -> str | None:
     try:
-        start_back_end()
+        jit.start()
+        thread_pools.pytorch_threads()
     except Exception as error:
         reason = f"its code generator cannot start: {error}"
         if _llvm_warning.acquire(blocking=False):
@@ -111,34 +98,34 @@ def _why_no_triton(device: torch.device) -> str | None:
     return None
 
 
-def plan_graph(graph: Graph, options: Options) -> Plan:
-    return make_plan(graph, options.machine, partial(choose_schedule, winograd=options.winograd))
+@cache
+def _gpu_machine(device: torch.device) -> Machine:
+    found = torch.cuda.get_device_properties(device)
+    # Clock rates come in kilohertz, and memory moves data on both edges. Some drivers report none.
+    bus = 2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 or H100.bus_bytes_per_second
+    capability = 10 * found.major + found.minor
+    card = Card(capability, found.multi_processor_count, found.L2_cache_size, found.clock_rate * 1e3 or H100.hertz, bus)
+    return describe_card(card, str(device))
 
 
-def compile_graph(graph: Graph, options: Options) -> CompiledGraph:
-    debug = read_settings().debug
-    # Printed first, in case it is the planner that fails.
-    if debug >= Debug.GRAPHS:
-        print(f"# graph\n{format_graph(graph)}", file=sys.stderr)
-    plan = plan_graph(graph, options)
-    if debug >= Debug.PLANS:
-        print(
-            f"# forward\n{format_program(plan.forward)}\n# backward\n{format_program(plan.backward)}", file=sys.stderr
-        )
-    machine = options.machine
-    return CompiledGraph(plan, runner_for(plan.forward, machine), runner_for(plan.backward, machine), machine.device)
+def start_plan(plan: Plan, machine: Machine, objects: Mapping[str, Any] = {}) -> CompiledGraph:
+    """`objects` are those that its fallbacks name."""
+    forward, backward = (runner_for(program, machine, objects) for program in (plan.forward, plan.backward))
+    return CompiledGraph(plan, forward, backward)
 
 
-def runner_for(program: Program, machine: Machine) -> Runner:
+def runner_for(program: Program, machine: Machine, objects: Mapping[str, Any] = {}) -> Runner:
+    verify_program(program, machine.target.lanes, machine.target.dtypes)
+    frontend = PyTorchFrontend(torch.device(machine.device), objects)
     if not machine.target.is_gpu:
         if reason := _why_no_llvm():
             raise NoKernelsError(reason)
-        return Runner(program, CpuKernels(program.launches, machine))
+        return Runner(program, CpuKernels(program.launches, machine, TensorResources()), frontend)
     # Triton is optional.
     from fuseline.frontends.pytorch.gpu_launch import COMPILER_ERRORS, TritonKernels
 
     try:
-        return Runner(program, TritonKernels(program.launches, machine))
+        return Runner(program, TritonKernels(program.launches, machine), frontend)
     except COMPILER_ERRORS as error:
         reason = f"Triton failed to compile a kernel: {error}"
         warnings.warn(f"Fuseline leaves a part of this model to PyTorch, because {reason}", stacklevel=2)

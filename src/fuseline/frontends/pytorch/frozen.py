@@ -93,8 +93,8 @@ class Freezer:
         once, rest = split_off_constants(runner.program, (v for v, at in positions.items() if id(arguments[at]) in own))
         weights = {positions[value]: arguments[positions[value]] for value in once.inputs}
         stamps = [_Stamp(weight) for weight in weights.values() if weight.numel()]
-        constants = Runner(once, runner.kernels)(list(weights.values()))
-        prepared = _Prepared(weights, stamps, constants, Runner(rest, runner.kernels))
+        constants = runner.for_part(once)(list(weights.values()))
+        prepared = _Prepared(weights, stamps, constants, runner.for_part(rest))
         self._prepared.setdefault(runner, []).append(prepared)
         return prepared
 

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.driver import CompiledGraph
 from fuseline.frontends.pytorch.lowering import is_tangent
+from fuseline.ir.graph import Value
 from fuseline.plan.pruning import without_gradients
 from fuseline.runtime.runner import Runner
 
@@ -28,6 +29,10 @@ class Gates:
     flags: list[tuple[Sources, torch.device]] = field(default_factory=list)
     """Further inputs of backward. Each is 1 if any of its sources is there."""
     results: list[Sources] = field(default_factory=list)
+
+    def ungated(self, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Backward's inputs, less the flags."""
+        return inputs[: len(inputs) - len(self.flags)]
 
 
 def add_gates(joint: fx.Graph, forward_outputs: int) -> Gates:
@@ -77,7 +82,8 @@ class GatedBackward:
     def __init__(self, compiled: CompiledGraph, gates: Gates) -> None:
         self._compiled, self._gates, self._first = compiled, gates, len(compiled.plan.saved)
         inputs = compiled.plan.backward.inputs
-        self.inputs, self._flags = inputs[: len(inputs) - len(gates.flags)], inputs[len(inputs) - len(gates.flags) :]
+        self._inputs = gates.ungated(inputs)
+        self._flags = inputs[len(self._inputs) :]
         self._variants: dict[Sources, tuple[Runner, list[Tensor]]] = {}
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
@@ -92,8 +98,7 @@ class GatedBackward:
             flags = [torch.tensor(not s <= missing, dtype=torch.float32, device=device) for s, device in gates.flags]
         if not missing:
             return backward, flags
-        absent = {self.inputs[self._first + position] for position in missing}
+        absent = {self._inputs[self._first + position] for position in missing}
         absent |= {flag for flag, (sources, _) in zip(self._flags, gates.flags, strict=True) if sources <= missing}
         wanted = [not sources or not sources <= missing for sources in gates.results]
-        program = without_gradients(self._compiled.plan, absent, wanted, self._compiled.device)
-        return Runner(program, backward.kernels), flags
+        return backward.for_part(without_gradients(self._compiled.plan, absent, wanted)), flags

@@ -18,6 +18,8 @@ from triton.compiler import ASTSource
 
 from fuseline.codegen.cuda.code import ENTRY
 from fuseline.codegen.cuda.generate import WARP_THREADS, Source, generate
+from fuseline.frontends.pytorch import tensors as buffers
+from fuseline.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType
 from fuseline.ir.graph import Value
 from fuseline.ir.kernels import Kernel
 from fuseline.ir.program import Launch, Run
@@ -26,11 +28,11 @@ from fuseline.perf.machine import Machine
 ALIGNMENT = 16
 COMPILER_ERRORS = (triton.TritonError, RuntimeError, OSError, subprocess.SubprocessError)
 _POINTERS = {
-    torch.float32: "*fp32",
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float64: "*fp64",
-    torch.uint8: "*u8",
+    FLOAT32: "*fp32",
+    FLOAT16: "*fp16",
+    BFLOAT16: "*bf16",
+    FLOAT64: "*fp64",
+    UINT8: "*u8",
 }
 
 
@@ -39,15 +41,11 @@ def start_triton() -> None:
     triton.runtime.driver.active.get_current_target()
 
 
-def empty(value: Value, device: torch.device) -> torch.Tensor:
-    return torch.empty_strided(value.shape, value.strides or (), dtype=value.dtype, device=device)
-
-
 class TritonKernels:
     joins_launches = False
 
     def __init__(self, launches: Sequence[Launch], machine: Machine) -> None:
-        self.device = machine.device
+        self.device = torch.device(machine.device)
         if self.device.type == "cpu" and not triton.knobs.runtime.interpret:
             raise ValueError(
                 f"FUSELINE_TARGET is {machine.target.name!r}, which runs CPU tensors in Triton's interpreter; "
@@ -77,7 +75,7 @@ class _Launcher:
 
     def step(self, tensors: dict[Value, Any]) -> Iterator[Mapping[Value, Any]]:
         (launch,) = self.run.launches
-        made = {value: empty(value, self.device) for value in launch.outputs}
+        made = {value: buffers.empty(value, self.device) for value in launch.outputs}
         tensors.update((value, made[value]) for value in self.run.kept)
         visible = ChainMap(made, tensors)
         yield visible
@@ -113,13 +111,13 @@ def _prepare(launch: Launch, machine: Machine) -> Callable[..., None]:
 
 @lru_cache(maxsize=2048)
 def _compiled_for(
-    device: torch.device, kernel: Kernel, dtypes: tuple[torch.dtype, ...], aligned: tuple[bool, ...], target: str
+    device: str, kernel: Kernel, dtypes: tuple[DType, ...], aligned: tuple[bool, ...], target: str
 ) -> Any:
     """A compiled kernel is loaded onto the first device that launches it, so each needs its own."""
     return compile_source(generate(kernel, len(dtypes)), dtypes, aligned, target)
 
 
-def compile_source(source: Source, dtypes: Sequence[torch.dtype], aligned: Sequence[bool], target: str) -> Any:
+def compile_source(source: Source, dtypes: Sequence[DType], aligned: Sequence[bool], target: str) -> Any:
     """Needs no GPU."""
     function = _function(source)
     signature = dict(zip(function.arg_names, [*map(_POINTERS.__getitem__, dtypes), "i64"], strict=True))

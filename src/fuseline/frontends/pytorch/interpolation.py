@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from fuseline.frontends.pytorch import torch_internals
 
@@ -34,13 +33,6 @@ def interpolate(
         result: Tensor = INTERPOLATE(input, sizes, scales, mode, align_corners, bool(recompute_scale_factor))
         return result
     return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-
-
-class Interpolating(TorchFunctionMode):
-    """Makes the swap while Dynamo traces, which it otherwise cannot on a global tensor: the indices would be local."""
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return (interpolate if function is functional.interpolate else function)(*arguments, **(keywords or {}))
 
 
 def _forward(

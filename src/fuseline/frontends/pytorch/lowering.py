@@ -8,11 +8,15 @@ import torch
 from torch import fx
 
 from fuseline.frontends.pytorch import torch_internals
-from fuseline.frontends.pytorch.driver import Options
+from fuseline.frontends.pytorch.fallbacks import PLAIN, Call, Named, Operand
+from fuseline.frontends.pytorch.tensors import our_dtype
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import OPAQUE, RANK, External, Graph, Origin, Shape, Value, Window
-from fuseline.ir.layout import as_field, typical_batch
+from fuseline.ir.dtypes import OPAQUE
+from fuseline.ir.graph import RANK, External, Graph, Origin, Shape, Value, Window
+from fuseline.ir.layout import as_field
 from fuseline.ir.normalization import Statistics
+from fuseline.ir.operators import DeclinedError
+from fuseline.plan.planner import Options
 
 Deferred = Callable[[torch.Tensor], Value]
 """Makes a result that is no field, as a tensor like the example, if something asks for it."""
@@ -21,10 +25,6 @@ Rule = Callable[..., Fields]
 """Takes the `Lowering` and the operator's own arguments. A result that it leaves as None is never made, unless
 something asks for it: PyTorch then runs the operator too."""
 _VIEW = "a view, which moves no data"
-
-
-class DeclinedError(Exception):
-    """Says why an operator, or a whole graph, stays with PyTorch."""
 
 
 class ChoiceError(DeclinedError):
@@ -46,8 +46,8 @@ class Lowering:
         """Of each max pooling, for its backward."""
         self.labels: dict[Hashable, Value] = {}
         """The masks that a loss shares with its backward."""
-        examples = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder") if not is_tangent(node))
-        self.typical_batch = typical_batch(e.shape for e in examples if isinstance(e, torch.Tensor) and _is_static(e))
+        self.objects: dict[str, Any] = {}
+        """What fallbacks name and is no plain data, such as a stored tensor or a branch's graph."""
         self.channel_sums: dict[Value, Value] = {}
         """Sums over batch and voxels that are known without adding anything up."""
         self.missed_convolutions: list[str] = []
@@ -123,7 +123,7 @@ class Lowering:
         primals = [node for node in placeholders if node not in tangents]
         late = _backward_nodes(nodes, tangents, results[:split]) if forward_outputs is not None else set()
         for node in placeholders:
-            self._tensors[node] = self._declare(example_of(node))
+            self._tensors[node] = self._declare(example_of(node), is_input=node not in tangents)
         ends = []
         for backward, wanted in ((False, results[:split]), (True, results[split:])):
             self.builder.backward = backward
@@ -136,23 +136,16 @@ class Lowering:
         # statistics, but lets a training step update them first.
         volatile = _memory([*primals, *results[:split]]) - _memory([s for node in late for s in node.all_input_nodes])
         volatile |= _memory([node for node in primals if len(self._tensors[node].shape) == 1])
-        return Graph(
-            inputs=tuple(self._tensors[node] for node in primals),
-            nodes=tuple(self.builder.nodes),
-            outputs=ends[0],
-            output_gradients=tuple(self._tensors[node] for node in tangents),
-            input_gradients=ends[1],
-            volatile=frozenset(value for node, value in self._tensors.items() if _memory([node]) & volatile),
-        )
+        kept = (value for node, value in self._tensors.items() if _memory([node]) & volatile)
+        return self.builder.graph(ends[0], (self._tensors[node] for node in tangents), ends[1], kept)
 
     def _lower_node(self, node: fx.Node) -> None:
         self.node, self.builder.origin = node, Origin(torch_internals.layer_name(node), _operator_name(node))
         if node.op == "get_attr":
             if isinstance(constant := self._attribute(node), torch.Tensor):
                 self._tensors[node] = self._declare(constant)
-                self.builder.external(
-                    External("constant", "a stored tensor", lambda: [constant]), [], [self._tensors[node]]
-                )
+                call = Call(Named("constant"), (self._as_data(constant, []),), {})
+                self.builder.external(External("constant", "a stored tensor", call), [], [self._tensors[node]])
         elif node.target is operator.getitem:
             source, index = node.args
             fields = self._fields.get(source)  # type: ignore[arg-type]
@@ -177,7 +170,10 @@ class Lowering:
         if isinstance(result := node.meta.get("val"), torch.Tensor) and result.numel() == 0:
             # Declined before the rule starts, since it may not get as far as a result.
             self.require_field(result)
+        earlier = len(self.builder.nodes)
         fields = self.rules[node.target](self, *node.args, **node.kwargs)
+        if self.options.machine.target.is_gpu and any(n.staged for n in self.builder.nodes[earlier:]):
+            raise ChoiceError("on a GPU, what moves or mixes voxels stays with PyTorch")
         if isinstance(fields, Value):
             return self._as_result(fields, example_of(node))
         pairs = zip(fields, node.meta["val"], strict=True)
@@ -188,26 +184,27 @@ class Lowering:
         if field.is_mask:
             return field
         self.require_field(example)
-        return self.builder.cast(field, example.dtype)
+        return self.builder.cast(field, our_dtype(example.dtype))
 
     def require_field(self, example: torch.Tensor) -> None:
         machine = self.options.machine
-        if example.device != machine.device:
+        if str(example.device) != machine.device:
             raise DeclinedError(f"the kernels run on {machine.device}, and a tensor is on {example.device}")
-        if example.dtype not in machine.target.dtypes:
-            names = " or ".join(str(dtype).removeprefix("torch.") for dtype in machine.target.dtypes)
+        if our_dtype(example.dtype) not in machine.target.dtypes:
+            names = " or ".join(dtype.name for dtype in machine.target.dtypes)
             raise DeclinedError(f"the kernels take {names}, and a tensor is {example.dtype}")
         if example.dim() > RANK or example.numel() == 0:
             shape = tuple(example.shape)
             raise DeclinedError(f"the kernels take one to five axes, none empty, and a tensor is {shape}")
 
     def _fall_back(self, node: fx.Node, reason: str) -> None:
-        constants = {source: self._attribute(source) for source in node.all_input_nodes if source.op == "get_attr"}
-        sources = [source for source in node.all_input_nodes if source not in constants]
+        sources = [source for source in node.all_input_nodes if source.op != "get_attr"]
         example = node.meta.get("val")
         several = isinstance(example, Sequence)
         values = [None if e is None else self._declare(e) for e in (example if several else [example])]  # type: ignore[union-attr]
-        call = _caller(node, sources, constants, several, [value is not None for value in values])
+        arguments, keywords = fx.node.map_aggregate((node.args, node.kwargs), lambda a: self._as_data(a, sources))
+        kept = tuple(value is not None for value in values) if several else None
+        call = Call(self._as_data(node.target, sources), arguments, keywords, kept)
         has_effect = node.is_impure() or _is_in_effect_order(node)
         operation = External(
             _operator_name(node), reason, call, has_effect, _is_view(node), torch_internals.flops(node)
@@ -218,10 +215,20 @@ class Lowering:
         elif values[0]:
             self._tensors[node] = values[0]
 
-    def _declare(self, example: torch.Tensor) -> Value:
+    def _as_data(self, item: Any, sources: list[fx.Node]) -> Any:
+        if isinstance(item, fx.Node):
+            return Operand(sources.index(item)) if item in sources else self._as_data(self._attribute(item), sources)
+        if isinstance(item, PLAIN):
+            return item
+        if not (name := torch_internals.operator_path(item)):
+            self.objects[name := f"object {len(self.objects)}"] = item
+        return Named(name)
+
+    def _declare(self, example: torch.Tensor, is_input: bool = False) -> Value:
+        declare = self.builder.input if is_input else self.builder.tensor
         if torch_internals.is_opaque(example):
-            return self.builder.tensor((0,), (1,), OPAQUE)
-        return self.builder.tensor(example.shape, example.stride(), example.dtype)
+            return declare((0,), (1,), OPAQUE)
+        return declare(example.shape, example.stride(), our_dtype(example.dtype))
 
     def _attribute(self, node: fx.Node) -> Any:
         return operator.attrgetter(str(node.target))(self.module)
@@ -230,18 +237,6 @@ class Lowering:
 def example_of(node: fx.Node) -> torch.Tensor:
     example: torch.Tensor = node.meta["val"]
     return example
-
-
-def _caller(
-    node: fx.Node, sources: list[fx.Node], constants: dict[fx.Node, Any], several: bool, kept: list[bool]
-) -> Callable[..., Sequence[Any]]:
-    def call(*tensors: torch.Tensor) -> Sequence[Any]:
-        known = constants | dict(zip(sources, tensors, strict=True))
-        arguments, keywords = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-        result = node.target(*arguments, **keywords)  # type: ignore[operator]
-        return [item for item, keep in zip(result if several else [result], kept, strict=True) if keep]
-
-    return call
 
 
 def _operator_name(node: fx.Node) -> str:

@@ -4,120 +4,132 @@ import operator
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fuseline.frontends.pytorch import interrupts, notices, torch_internals
-from fuseline.frontends.pytorch.driver import (
-    CompiledGraph,
-    NoKernelsError,
-    compile_graph,
-    current_options,
-    first_accelerator,
-    why_no_kernels,
-)
-from fuseline.frontends.pytorch.frozen import run_frozen
-from fuseline.frontends.pytorch.gates import GatedBackward, add_gates
+from fuseline.frontends.pytorch import interrupts, torch_internals
+from fuseline.frontends.pytorch.driver import current_options, first_accelerator, why_no_kernels
+from fuseline.frontends.pytorch.gates import Gates, add_gates
 from fuseline.frontends.pytorch.limit import limited
-from fuseline.frontends.pytorch.lowering import ChoiceError, DeclinedError, Lowering
+from fuseline.frontends.pytorch.lowering import ChoiceError, Lowering
 from fuseline.frontends.pytorch.rules import RULES
+from fuseline.frontends.pytorch.tensors import CPU, torch_dtype
 from fuseline.ir.graph import Graph, Value
-from fuseline.perf.machine import CPU
+from fuseline.ir.operators import DeclinedError
+from fuseline.ir.program import Plan
+from fuseline.perf.machine import Machine
+from fuseline.plan.planner import plan_graph
 
 _RUN = "fuseline_run"
 
 Pass = Callable[[list[Any]], Any]
 
 
-def compile_function(
-    function: Callable[..., Any], examples: Sequence[Tensor], frozen: bool = False
-) -> tuple[Callable[..., Any], bool]:
-    """The function for tensors like these, and whether it has a backward. Nothing is run."""
-    passes = _Passes(frozen)
-    compiled = torch_internals.trace_on_first_call(
-        function, torch_internals.Compilers(passes.inference, passes.partition, _compile_half)
-    )
-    try:
-        with interrupts.none_lost(), torch_internals.tracing(), interrupts.held(), suppress(_Compiled):
-            compiled(*examples)
-    except (AssertionError, RuntimeError) as error:
-        # A fault of ours should not hide behind a fallback.
-        if any(frame.f_code is _compile.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
-            raise
-        raise DeclinedError(f"AOTAutograd cannot trace it: {str(error).strip().partition(chr(10))[0]}") from error
-    passes.may_run = True
-    return compiled, passes.learns
+@dataclass(frozen=True)
+class Planned:
+    """Plain data."""
+
+    plan: Plan
+    machine: Machine
+    gates: Gates | None
+    """None if there is no backward."""
+    missed_convolutions: tuple[str, ...]
+    """Why each has no kernel."""
 
 
-class _Compiled(Exception):
-    """Stops AOTAutograd, which would go on to run the examples."""
+class Trace:
+    """Plans a function for tensors like the examples. Nothing is run, and no code is generated."""
 
+    planned: Planned
+    objects: dict[str, Any]
+    """Those that the plan's fallbacks name."""
+    has_aliases: bool
+    """Whether a result shares its memory with an input or with another result."""
 
-class _Passes:
-    def __init__(self, frozen: bool) -> None:
-        self._frozen = frozen
-        self.learns = self.may_run = False
+    def __init__(self, function: Callable[..., Any], examples: Sequence[Tensor], frozen: bool) -> None:
+        self._frozen, self._passes = frozen, list[Pass]()
+        compilers = torch_internals.Compilers(self._inference, self._partition, _compile_half)
+        self._wrapped = torch_internals.trace_on_first_call(function, compilers)
+        try:
+            with interrupts.none_lost(), torch_internals.tracing(), interrupts.held(), suppress(_Planned):
+                self._wrapped(*examples)
+        except (AssertionError, RuntimeError) as error:
+            # A fault of ours should not hide behind a fallback.
+            if any(frame.f_code is Trace._plan.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+                raise
+            raise DeclinedError(f"AOTAutograd cannot trace it: {str(error).strip().partition(chr(10))[0]}") from error
 
-    def inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Pass:
-        forward = _compile(module, None, self._frozen)[1].forward
-        return self._for_aot_autograd(partial(run_frozen, forward) if self._frozen else forward)
+    def wrapping(self, *passes: Pass) -> Callable[..., Any]:
+        """The function, as AOTAutograd's own wrappers around these: forward, and backward if there is one."""
+        self._passes += passes
+        return self._wrapped
 
-    def partition(
+    def _inference(self, module: fx.GraphModule, _: Sequence[Any]) -> Pass:
+        self._plan(module, None, None)
+        return self._pass(0)
+
+    def _partition(
         self, joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **__: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         """Backward is compiled lazily, too late to have a say in what forward saves. So both are planned here."""
-        self.learns = True
         gates = add_gates(joint.graph, num_fwd_outputs)
         placeholders = joint.graph.find_nodes(op="placeholder")
         results = torch_internals.tree_leaves(joint.graph.output_node().args)
-        graph, compiled = _compile(joint, num_fwd_outputs)
+        graph, plan = self._plan(joint, num_fwd_outputs, gates), self.planned.plan
         values = (*graph.inputs, *graph.output_gradients, *graph.outputs, *graph.input_gradients)
         pairs = zip(values, (*placeholders, *results), strict=True)
         examples = {value: node.meta["val"] for value, node in pairs if value is not None}
-        like = placeholders[0].meta["val"]
-        for value in compiled.plan.saved:
+        like, device = placeholders[0].meta["val"], self.planned.machine.device
+        for value in plan.saved:
             if value not in examples:
-                examples[value] = like.new_empty_strided(
-                    value.shape, value.strides, dtype=value.dtype, device=compiled.device
-                )
-        forward, backward = compiled.plan.forward, GatedBackward(compiled, gates)
+                dtype = torch_dtype(value.dtype)
+                examples[value] = like.new_empty_strided(value.shape, value.strides, dtype=dtype, device=device)
         return (
-            _as_module(self._for_aot_autograd(compiled.forward), forward.inputs, forward.outputs, examples),
-            _as_module(self._for_aot_autograd(backward), backward.inputs, graph.input_gradients, examples),
+            _as_module(self._pass(0), plan.forward.inputs, plan.forward.outputs, examples),
+            _as_module(self._pass(1), gates.ungated(plan.backward.inputs), graph.input_gradients, examples),
         )
 
-    def _for_aot_autograd(self, run: Pass) -> Pass:
+    def _plan(self, module: fx.GraphModule, forward_outputs: int | None, gates: Gates | None) -> Graph:
+        examples = torch_internals.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+        if reason := why_no_kernels(device := first_accelerator(examples)):
+            if not any(isinstance(e, torch.Tensor) and e.is_cpu and e.dim() > 1 for e in examples):
+                raise ChoiceError(reason)
+            device = CPU
+        options = current_options(device=device, frozen=self._frozen and gates is None)
+        with limited(RULES) as rules:
+            lowering = Lowering(module, rules, options)
+            graph = lowering.lower(forward_outputs)
+        with interrupts.interruptible():
+            plan = plan_graph(graph, options)
+        self.planned = Planned(plan, options.machine, gates, tuple(lowering.missed_convolutions))
+        self.objects, self.has_aliases = lowering.objects, _has_aliases(module.graph, forward_outputs)
+        return graph
+
+    def _pass(self, number: int) -> Pass:
         """A function, which survives the deep copy that AOTAutograd makes of a module."""
+        passes = self._passes
 
         def call(arguments: list[Any]) -> Any:
-            if not self.may_run:
-                raise _Compiled
+            if not passes:
+                raise _Planned
             with torch_internals.without_function_modes():
-                return run(arguments)
+                return passes[number](arguments)
 
         return torch_internals.boxed(call)
 
 
-def _compile(module: fx.GraphModule, forward_outputs: int | None, frozen: bool = False) -> tuple[Graph, CompiledGraph]:
-    examples = torch_internals.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
-    if reason := why_no_kernels(device := first_accelerator(examples)):
-        if not any(isinstance(e, torch.Tensor) and e.is_cpu and e.dim() > 1 for e in examples):
-            raise ChoiceError(reason)
-        device = CPU
-    options = current_options(device=device, frozen=frozen)
-    with limited(RULES) as rules:
-        lowering = Lowering(module, rules, options)
-        graph = lowering.lower(forward_outputs)
-    for reason in lowering.missed_convolutions:
-        notices.tell(f"a convolution has no kernel: {reason}")
-    try:
-        with interrupts.interruptible():
-            return graph, compile_graph(graph, options)
-    except NoKernelsError as error:
-        raise ChoiceError(str(error)) from error
+class _Planned(Exception):
+    """Stops AOTAutograd, which would go on to run the examples."""
+
+
+def _has_aliases(graph: fx.Graph, forward_outputs: int | None) -> bool:
+    results = torch_internals.tree_leaves(graph.output_node().args)[:forward_outputs]
+    examples = [node and node.meta["val"] for node in (*graph.find_nodes(op="placeholder"), *results)]
+    memory = {torch_internals.memory_identity(example) for example in examples if isinstance(example, Tensor)}
+    return len(memory) < len(examples)
 
 
 def _compile_half(module: fx.GraphModule, _: Sequence[Any]) -> Pass:

@@ -3,18 +3,23 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from fuseline.cache import remembered
 from fuseline.frontends.pytorch import notices, torch_internals
 from fuseline.frontends.pytorch.derivatives import Operator, differentiable
-from fuseline.frontends.pytorch.lowering import ChoiceError, DeclinedError
-from fuseline.frontends.pytorch.passes import compile_function
+from fuseline.frontends.pytorch.fallbacks import PLAIN
+from fuseline.frontends.pytorch.lowering import ChoiceError
+from fuseline.frontends.pytorch.passes import Trace
+from fuseline.frontends.pytorch.recipes import Recipe, as_function, is_plain, key_of, start_passes
 from fuseline.frontends.pytorch.substitutions import run_substituted
 from fuseline.ir.graph import External
 from fuseline.ir.layout import reach
+from fuseline.ir.operators import DeclinedError
 from fuseline.ir.program import Fallback
 from fuseline.runtime.runner import record
 
@@ -45,25 +50,32 @@ class Piece:
             return _left_to_pytorch(self._module, str(declined))
 
 
+class _Traced(NamedTuple):
+    recipe: Recipe
+    trace: Trace
+    if_portable: Recipe | None
+    """The recipe again, if it can do without the trace."""
+
+
 class _Variant:
-    """For one signature. The compiled function takes tensors alone, and returns each new one once."""
+    """For one signature."""
 
     def __init__(self, module: fx.GraphModule, arguments: Sequence[Any], frozen: bool) -> None:
         self._module = module
         self._constants = {position: a for position, a in enumerate(arguments) if not isinstance(a, Tensor)}
         self._positions = [position for position in range(len(arguments)) if position not in self._constants]
-        self._written: list[int] = []
-        self._new: list[int] = []
-        """Where the module's results are the compiled function's."""
-        self._results: list[int | tuple[Any]] = []
-        """An index into the tensors that the compiled function takes and returns, or else a constant."""
         tensors = [arguments[position] for position in self._positions]
-        compiled, learns = compile_function(self._traced, _stand_ins(tensors), frozen)
-        if any(tensors[index].requires_grad for index in self._written):
-            raise DeclinedError("it changes a tensor that requires a gradient, and does not return it")
+        traced = cache(lambda: self._trace(tensors, frozen))
+        key = key_of(module, arguments, frozen)
+        if recipe := remembered(key, lambda: traced().if_portable) if key else traced().if_portable:
+            compiled = as_function(recipe, start_passes(recipe.planned, frozen))
+        else:
+            recipe, trace, _ = traced()
+            compiled = trace.wrapping(*start_passes(recipe.planned, frozen, trace.objects))
+        self._written, self._new, self._results = recipe.written, recipe.new, recipe.results
         # Another piece may update a vector that this one only reads, as spectral norm's.
         state = [i for i, x in enumerate(tensors) if i in self._written or (x.dim() <= 1 and not x.requires_grad)]
-        self._run = differentiable(Operator(compiled, self._plain, state)) if learns else compiled
+        self._run = differentiable(Operator(compiled, self._plain, state)) if recipe.planned.gates else compiled
         self._overlapping = _left_to_pytorch(module, "it changes a tensor that shares its memory with another")
 
     def __call__(self, *arguments: Any) -> Any:
@@ -84,24 +96,47 @@ class _Variant:
             results = self._module.forward(*self._arguments(tensors))
         return [results[position] for position in self._new]
 
-    def _traced(self, *tensors: Tensor) -> list[Tensor]:
-        results = run_substituted(self._module, self._arguments(tensors)) or ()
-        others = [value for value in (*self._constants.values(), *results) if not isinstance(value, Tensor)]
-        if any(isinstance(leaf, Tensor) for leaf in torch_internals.tree_leaves(others)):
-            raise DeclinedError("it hands on a container of tensors")
-        indices = {id(tensor): index for index, tensor in enumerate(tensors)}
-        self._new = []
-        for position, result in enumerate(results):
-            if isinstance(result, Tensor) and id(result) not in indices:
-                indices[id(result)] = len(tensors) + len(self._new)
-                self._new.append(position)
-        self._results = [indices[id(result)] if isinstance(result, Tensor) else (result,) for result in results]
-        self._written = [index for index, tensor in enumerate(tensors) if torch_internals.was_written(tensor)]
-        return [results[position] for position in self._new]
+    def _trace(self, examples: Sequence[Tensor], frozen: bool) -> _Traced:
+        seen: dict[str, Any] = {}
+        is_usual = all(map(is_plain, examples))
+
+        def function(*tensors: Tensor) -> list[Tensor]:
+            nonlocal is_usual
+            before = [_state_of(tensor) for tensor in tensors]
+            results = run_substituted(self._module, self._arguments(tensors)) or ()
+            others = [value for value in (*self._constants.values(), *results) if not isinstance(value, Tensor)]
+            if any(isinstance(leaf, Tensor) for leaf in torch_internals.tree_leaves(others)):
+                raise DeclinedError("it hands on a container of tensors")
+            indices, new = {id(tensor): index for index, tensor in enumerate(tensors)}, list[int]()
+            for position, result in enumerate(results):
+                if isinstance(result, Tensor) and id(result) not in indices:
+                    indices[id(result)] = len(tensors) + len(new)
+                    new.append(position)
+            seen.update(
+                written=tuple(index for index, tensor in enumerate(tensors) if torch_internals.was_written(tensor)),
+                new=tuple(new),
+                learning=tuple(results[position].requires_grad for position in new),
+                results=tuple(indices[id(each)] if isinstance(each, Tensor) else (each,) for each in results),
+            )
+            is_usual &= before == [_state_of(tensor) for tensor in tensors]
+            is_usual &= all(isinstance(each, PLAIN) for each in results if not isinstance(each, Tensor))
+            is_usual &= not any(map(torch_internals.is_global, results))
+            return [results[position] for position in new]
+
+        trace = Trace(function, _stand_ins(examples), frozen)
+        recipe = Recipe(trace.planned, **seen)
+        if any(examples[index].requires_grad for index in recipe.written):
+            raise DeclinedError("it changes a tensor that requires a gradient, and does not return it")
+        is_usual &= recipe.is_whole(len(examples)) and not trace.has_aliases and not trace.objects
+        return _Traced(recipe, trace, recipe if is_usual else None)
+
+
+def _state_of(tensor: Tensor) -> tuple[Any, ...]:
+    return *_signature(tensor), tensor.requires_grad
 
 
 def _left_to_pytorch(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
-    instruction = Fallback(External("graph", reason, module), (), ())
+    instruction = Fallback(External("graph", reason), (), ())
 
     def run(*arguments: Any) -> Any:
         start = time.perf_counter()
@@ -118,14 +153,13 @@ def _stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         memory, alike = torch_internals.memory_identity(tensor), tensor.detach()
         if memory in seen:
-            is_plain = type(alike) is Tensor and alike.layout is torch.strided
-            alike = alike.new_empty_strided(alike.shape, alike.stride()) if is_plain else alike.clone()
+            alike = alike.new_empty_strided(alike.shape, alike.stride()) if is_plain(alike) else alike.clone()
         seen.add(memory)
         stand_ins.append(alike.requires_grad_() if tensor.requires_grad else alike)
     return stand_ins
 
 
-def _overlap(tensors: Sequence[Tensor], memory: list[int], written: list[int]) -> bool:
+def _overlap(tensors: Sequence[Tensor], memory: list[int], written: Sequence[int]) -> bool:
     """Buffers that are slices of one flat tensor share a storage, and still do not."""
     return any(
         memory[other] == memory[index] and other != index and _meet(tensors[index], tensors[other])

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from fuseline.frontends.pytorch import torch_internals
-from fuseline.frontends.pytorch.driver import Options
 from fuseline.frontends.pytorch.lowering import Lowering
 from fuseline.frontends.pytorch.rules import RULES
-from fuseline.frontends.pytorch.substitutions import Substituting
+from fuseline.frontends.pytorch.substitutions import SUBSTITUTES, Substituting
 from fuseline.ir.graph import Graph, Shape
+from fuseline.plan.planner import Options
 
 
 class _Captured(Exception):
@@ -27,7 +27,7 @@ def capture_graph(model: nn.Module, input_shape: Shape, options: Options) -> Gra
         raise _Captured(Lowering(module, RULES, options).lower(num_fwd_outputs))
 
     def forward(state: dict[str, Tensor], x: Tensor) -> list[Tensor]:
-        with Substituting():
+        with Substituting(SUBSTITUTES):
             output = torch.func.functional_call(model, state, (x,))
         return [leaf for leaf in torch_internals.tree_leaves(output) if isinstance(leaf, Tensor)]
 

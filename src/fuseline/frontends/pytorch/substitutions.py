@@ -1,6 +1,9 @@
-"""Swaps functions in Dynamo's graph for equivalents that AOTAutograd traces better."""
+"""Swaps the few functions that AOTAutograd would break up before any rule could see their ATen operator, or would
+give another layout than eager does.
+"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +14,15 @@ from torch.overrides import TorchFunctionMode
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.driver import current_options, why_no_kernels
 from fuseline.frontends.pytorch.interpolation import interpolate
+from fuseline.frontends.pytorch.tensors import our_dtype
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def run_substituted(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
     """Runs it node by node, so that the traced operators know their layers."""
-    with fx.traceback.preserve_node_meta():
+    substitutes = SUBSTITUTES | {torch_internals.traced_pad(): _pad}
+    with fx.traceback.preserve_node_meta(), torch_internals.only_function_mode(Substituting(substitutes)):
         return _Interpreter(module).run(*arguments)
 
 
@@ -29,19 +34,14 @@ class _Interpreter(fx.Interpreter):
         region, *arguments = self.fetch_args_kwargs_from_env(node)[0]
         return _Interpreter(region).run(*arguments)
 
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _substitute(target)(*args, **kwargs)
-
-
-def _substitute(function: Any) -> Any:
-    return _pad if function is torch_internals.traced_pad() else _SUBSTITUTES.get(function, function)
-
 
 class Substituting(TorchFunctionMode):
-    """The same swaps, where a model is traced without Dynamo."""
+    def __init__(self, substitutes: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self.substitutes = substitutes
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return _substitute(function)(*arguments, **(keywords or {}))
+        return self.substitutes.get(function, function)(*arguments, **(keywords or {}))
 
 
 def _batch_norm(input: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -97,13 +97,39 @@ def _instance_norm(
 
 
 def _has_kernels(x: torch.Tensor) -> bool:
-    return not why_no_kernels(x.device) and x.dtype in current_options(device=x.device).machine.target.dtypes
+    return not why_no_kernels(x.device) and our_dtype(x.dtype) in current_options(device=x.device).machine.target.dtypes
 
 
-_SUBSTITUTES: dict[Any, Any] = {
+def _aten_instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> torch.Tensor:
+    return _instance_norm(x, mean, variance, weight, bias, *settings[:3])
+
+
+def _aten_upsample(mode: str, x: torch.Tensor, size: Any, *rest: Any) -> torch.Tensor:
+    *align_corners, scales = rest
+    return interpolate(x, size, scales, mode, *align_corners)
+
+
+_UPSAMPLINGS = {
+    "linear": ["upsample_linear1d"],
+    "bilinear": ["upsample_bilinear2d"],
+    "trilinear": ["upsample_trilinear3d"],
+}
+_UPSAMPLINGS["nearest"] = [f"upsample_nearest{axes}d" for axes in (1, 2, 3)]
+_UPSAMPLINGS["nearest-exact"] = [f"_upsample_nearest_exact{axes}d" for axes in (1, 2, 3)]
+
+BEFORE_DYNAMO: dict[Any, Any] = {functional.interpolate: interpolate}
+"""For global tensors, on which Dynamo could not trace it: the indices would be local."""
+SUBSTITUTES: dict[Any, Any] = {
+    **BEFORE_DYNAMO,
     functional.instance_norm: _instance_norm,
     functional.batch_norm: _batch_norm,
     functional.group_norm: _group_norm,
     functional.pad: _pad,
-    functional.interpolate: interpolate,
+    # As exported programs and TorchScript call them.
+    torch.ops.aten.instance_norm.default: _aten_instance_norm,
+    **{
+        getattr(torch.ops.aten, name).vec: partial(_aten_upsample, mode)
+        for mode, names in _UPSAMPLINGS.items()
+        for name in names
+    },
 }

@@ -54,7 +54,8 @@ _TRACER_NEEDS = """
     _dynamo.variables.UserFunctionVariable _jit_internal _ops.OpOverload _unpack_dual _C._set_grad_enabled
     _functorch.aot_autograd.aot_function _functorch._aot_autograd.functional_utils.has_data_mutation
     _library.fake_class_registry.FakeScriptObject nn.modules.module._has_any_global_hook
-    utils._pytree.tree_map_only
+    utils._pytree.tree_map_only _C._DisableAutocast _C._pop_torch_function_stack _C._len_torch_function_stack
+    _C._push_on_torch_function_stack Tensor._is_view autograd.function.BackwardCFunction.maybe_clear_saved_tensors
     Tensor._version Tensor._backward_hooks UntypedStorage._cdata autograd.function.BackwardCFunction._input_metadata
 """
 
@@ -158,6 +159,33 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 def without_function_modes() -> AbstractContextManager[Any]:
     """The modes had their say while Dynamo traced, and must not be applied to its graph a second time."""
     return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def only_function_mode(mode: AbstractContextManager[Any]) -> Iterator[None]:
+    """Within `without_function_modes` too."""
+    others = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with torch._C._EnableTorchFunction(), mode:
+            yield
+    finally:
+        for other in reversed(others):
+            torch._C._push_on_torch_function_stack(other)
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def take_saved_tensors(context: Any) -> list[Any]:
+    """Unless the graph is retained, the list is then all that holds them, so backward can free each in turn."""
+    saved = list(context.saved_tensors)
+    context.maybe_clear_saved_tensors()
+    return saved
 
 
 @cache
@@ -335,6 +363,11 @@ def without_data() -> AbstractContextManager[Any]:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def operator_path(target: Any) -> str | None:
+    """Where it is found in `torch.ops`, as in `aten.add.Tensor`."""
+    return str(target) if isinstance(target, torch._ops.OpOverload) else None
+
+
 def mutates(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
@@ -386,7 +419,7 @@ def gradient_count(node: Any) -> int:
 
 
 def run_backward(node: Any, gradients: list[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-    """Runs AOTAutograd's node by itself. Since PyTorch 2.13 it empties the list, to free each gradient early."""
+    """Runs a node by itself. Since PyTorch 2.13, AOTAutograd's empties the list, to free each gradient early."""
     takes_list = getattr(node._forward_cls, "boxed_grads_call", False)
     return node.apply_boxed(gradients) if takes_list else node.apply(*gradients)  # type: ignore[no-any-return]
 

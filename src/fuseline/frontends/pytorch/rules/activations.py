@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import DeclinedError, Fields, Lowering, Rule, example_of
+from fuseline.frontends.pytorch.lowering import Fields, Lowering, Rule, example_of
 from fuseline.frontends.pytorch.rules.registry import aten, lowers
 from fuseline.ir import activations
 from fuseline.ir.builder import Builder, Operand
 from fuseline.ir.graph import Value
+from fuseline.ir.operators import DeclinedError
 
 Formula = TypeVar("Formula", bound=Rule)
 
@@ -32,6 +33,8 @@ activation(aten.relu.default)(activations.relu)
 activation(aten.threshold_backward.default)(activations.relu_gradient)
 activation(aten.sigmoid.default)(activations.sigmoid)
 activation(aten.tanh.default)(activations.tanh)
+activation(aten.hardsigmoid.default)(activations.hardsigmoid)
+activation(aten.elu.default)(activations.elu)
 
 
 @activation(aten.leaky_relu.default, aten._prelu_kernel.default)
@@ -74,11 +77,6 @@ def hardtanh_backward(builder: Builder, gradient: Value, x: Value, low: float, h
     return activations.between(builder, x, low, high, gradient)
 
 
-@activation(aten.hardsigmoid.default)
-def hardsigmoid(builder: Builder, x: Value) -> Value:
-    return builder.multiply(activations.clamp(builder, builder.add(x, 3.0), 0.0, 6.0), 1 / 6)
-
-
 @activation(aten.hardsigmoid_backward.default)
 def hardsigmoid_backward(builder: Builder, gradient: Value, x: Value) -> Fields:
     return activations.between(builder, x, -3.0, 3.0, builder.multiply(gradient, 1 / 6))
@@ -86,7 +84,7 @@ def hardsigmoid_backward(builder: Builder, gradient: Value, x: Value) -> Fields:
 
 @activation(aten.hardswish.default)
 def hardswish(builder: Builder, x: Value) -> Fields:
-    return builder.multiply(x, hardsigmoid(builder, x))
+    return builder.multiply(x, activations.hardsigmoid(builder, x))
 
 
 @activation(aten.hardswish_backward.default)
@@ -128,26 +126,18 @@ def gelu_backward(builder: Builder, gradient: Value, x: Value, approximate: str 
     return builder.multiply(gradient, activations.gelu(builder, x, approximate == "tanh")[1])
 
 
-@activation(aten.elu.default)
-def elu(builder: Builder, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Fields:
-    below = _scaled(builder, activations.expm1(builder, _scaled(builder, x, input_scale)), alpha * scale)
-    return builder.select(builder.less(0.0, x), _scaled(builder, x, scale), below)
-
-
 @activation(aten.elu_backward.default)
 def elu_backward(
     builder: Builder, gradient: Value, alpha: float, scale: float, input_scale: float, x_is_result: bool, x: Value
 ) -> Fields:
     if not x_is_result:
-        slope = _scaled(builder, activations.exp(builder, _scaled(builder, x, input_scale)), alpha * scale)
+        slope = activations.scaled(
+            builder, activations.exp(builder, activations.scaled(builder, x, input_scale)), alpha * scale
+        )
     elif alpha >= 0:
         slope = builder.add(x, alpha * scale)
     else:
         raise DeclinedError("with a negative alpha, the result does not tell the input's sign")
     return builder.multiply(
-        gradient, builder.select(builder.less_equal(x, 0.0), _scaled(builder, slope, input_scale), scale)
+        gradient, builder.select(builder.less_equal(x, 0.0), activations.scaled(builder, slope, input_scale), scale)
     )
-
-
-def _scaled(builder: Builder, x: Value, factor: float) -> Value:
-    return x if factor == 1 else builder.multiply(x, factor)

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import DeclinedError, Fields, Lowering, Rule, example_of
+from fuseline.frontends.pytorch.lowering import Fields, Lowering, Rule, example_of
 from fuseline.frontends.pytorch.rules.registry import aten, lowers, operands
-from fuseline.ir import activations
+from fuseline.ir import activations, operators
 from fuseline.ir.graph import Function
 from fuseline.ir.layout import as_field
+from fuseline.ir.operators import DeclinedError
 
 
 def _arithmetic(function: Function) -> Rule:
@@ -48,13 +49,7 @@ def multiply_add(lowering: Lowering, *tensors: Node, value: float = 1) -> Fields
 
 @lowers(aten.pow.Tensor_Scalar, aten.reciprocal.default)
 def power(lowering: Lowering, x: Node, exponent: float = -1) -> Fields:
-    builder, base = lowering.builder, lowering.field(x)
-    if isinstance(exponent, complex) or abs(exponent) not in (0.5, 1, 2, 3):
-        raise DeclinedError(f"only powers of ±1/2, ±1, ±2 and ±3 are fused, and this is {exponent}")
-    result = builder.apply(Function.SQRT if abs(exponent) < 1 else Function.COPY, base)
-    for _ in range(1, int(abs(exponent))):
-        result = builder.multiply(result, base)
-    return result if exponent > 0 else builder.divide(1.0, result)
+    return operators.power(lowering.builder, lowering.field(x), exponent)
 
 
 @lowers(aten.abs.default)
@@ -70,10 +65,8 @@ def sign(lowering: Lowering, x: Node) -> Fields:
 
 def _extreme(largest: bool) -> Rule:
     def rule(lowering: Lowering, *arguments: Node) -> Fields:
-        builder, (left, right) = lowering.builder, operands(lowering, *arguments)
-        chosen = builder.select(builder.less(*((left, right) if largest else (right, left))), right, left)
-        # A NaN on either side wins.
-        return builder.select(builder.equal(right, right), chosen, right)
+        left, right = operands(lowering, *arguments)
+        return operators.extreme(lowering.builder, left, right, largest)
 
     return rule
 

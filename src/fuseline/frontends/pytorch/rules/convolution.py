@@ -2,10 +2,11 @@
 
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import ChoiceError, DeclinedError, Fields, Lowering, example_of
-from fuseline.frontends.pytorch.rules.registry import aten, lowers, only, per_axis, require_cpu
+from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, example_of
+from fuseline.frontends.pytorch.rules.registry import aten, lowers, only, require_cpu
 from fuseline.ir.graph import DEPTH, Shape, Statistic, Value, Window
 from fuseline.ir.layout import as_field, planned
+from fuseline.ir.operators import DeclinedError, per_axis
 from fuseline.perf.delegation import delegation_saves
 
 
@@ -75,7 +76,7 @@ def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, S
     options = lowering.options
     if options.force:
         return
-    batch = lowering.typical_batch
+    batch = lowering.builder.typical_batch
     saved = sum(
         delegation_saves(planned(a, batch), planned(b, batch), window, t, g, options.machine, options.winograd)
         for a, b, t, g in parts

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import ChoiceError, DeclinedError, Fields, Lowering, Rule
+from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, Rule
 from fuseline.ir.builder import Operand
-from fuseline.ir.graph import CHANNEL, DEPTH, RANK, AxisMap, Shape, Value
+from fuseline.ir.graph import Value
+from fuseline.ir.operators import DeclinedError
 
 aten = torch.ops.aten
 RULES: dict[Any, Rule] = {}
@@ -30,12 +31,6 @@ def require_cpu(lowering: Lowering, otherwise: str) -> None:
         raise ChoiceError(f"on a GPU, {otherwise}")
 
 
-def resample(lowering: Lowering, field: Value, matrices: Sequence[AxisMap | None], fill: float = 0) -> Value:
-    if any(matrices):
-        require_cpu(lowering, "what moves or mixes voxels stays with PyTorch")
-    return lowering.builder.resample(field, matrices, float(fill))
-
-
 def operands(lowering: Lowering, *arguments: Node | float) -> list[Operand]:
     """Broadcast to the result's number of axes."""
     if any(isinstance(argument, complex) for argument in arguments):
@@ -46,18 +41,6 @@ def operands(lowering: Lowering, *arguments: Node | float) -> list[Operand]:
 
 def only(wanted: list[bool], results: Sequence[Value]) -> Fields:
     return [result if keep else None for keep, result in zip(wanted, results, strict=True)]
-
-
-def per_axis(numbers: Sequence[int], axes: int, fill: int = 1) -> Shape:
-    """Along depth, height and width. One number stands for all the tensor's own axes."""
-    return (*[fill] * (RANK - DEPTH - axes), *(list(numbers) * axes if len(numbers) == 1 else numbers))
-
-
-def field_axis(axis: int, rank: int) -> int:
-    """Where a tensor's axis lies in its field."""
-    if rank < 2:
-        return CHANNEL
-    return axis % rank if axis % rank < DEPTH else axis % rank + RANK - rank
 
 
 def source_of(node: Node) -> Node:

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import DeclinedError, Fields, Lowering, example_of
-from fuseline.frontends.pytorch.rules.registry import ALIASES, aten, field_axis, lowers, operands, resample
-from fuseline.ir import maps
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Value
+from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
+from fuseline.frontends.pytorch.rules.registry import ALIASES, aten, lowers, operands
+from fuseline.ir import operators
+from fuseline.ir.graph import CHANNEL, Function
 from fuseline.ir.layout import as_field
+from fuseline.ir.operators import DeclinedError, field_axis
 
 
 @lowers(*ALIASES, aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
@@ -34,16 +35,7 @@ def concatenate(lowering: Lowering, pieces: list[Node], axis: int = 0) -> Fields
 
 @lowers(aten.repeat.default)
 def repeat(lowering: Lowering, x: Node, repeats: list[int]) -> Fields:
-    builder, field, shape = lowering.builder, lowering.field(x, len(repeats)), as_field(lowering.result_shape)
-    if any(
-        size not in (1, whole)
-        for axis, (size, whole) in enumerate(zip(field.shape, shape, strict=True))
-        if axis != CHANNEL
-    ):
-        raise DeclinedError("only channels and unit axes are repeated in a kernel")
-    if field.shape[CHANNEL] > 1:
-        field = builder.concatenate([field] * as_field(repeats)[CHANNEL])
-    return builder.apply(Function.COPY, field, shape=shape)
+    return operators.repeat(lowering.builder, lowering.field(x, len(repeats)), as_field(lowering.result_shape))
 
 
 @lowers(aten.split.Tensor, aten.split_with_sizes.default)
@@ -64,7 +56,7 @@ def take_slice(
     lowering: Lowering, x: Node, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Fields:
     field, axis = lowering.field(x), field_axis(axis, example_of(x).dim())
-    return _select(lowering, field, axis, range(field.shape[axis])[start:end:step])
+    return operators.select(lowering.builder, field, axis, range(field.shape[axis])[start:end:step])
 
 
 @lowers(aten.slice_backward.default)
@@ -77,40 +69,11 @@ def slice_backward(
     sources: Sequence[int] = range(-taken.start, length - taken.start)
     if step != 1:
         sources = [taken.index(index) if index in taken else -1 for index in range(length)]
-    return _select(lowering, lowering.field(gradient), field_axis(axis, len(sizes)), sources)
+    return operators.select(lowering.builder, lowering.field(gradient), field_axis(axis, len(sizes)), sources)
 
 
 @lowers(aten.constant_pad_nd.default)
 def constant_pad(lowering: Lowering, x: Node, amounts: list[int], value: float = 0) -> Fields:
-    field, rank = lowering.field(x), example_of(x).dim()
-    matrices: list[AxisMap | None] = [None] * (RANK - DEPTH)
-    for index, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
-        axis = field_axis(-1 - index, rank)
-        sources = range(-before, field.shape[axis] + after)
-        if axis >= DEPTH:
-            matrices[axis - DEPTH] = maps.select(field.shape[axis], sources)
-        else:
-            field = _select(lowering, field, axis, sources, value)
-    return resample(lowering, field, matrices, value)
-
-
-def _select(lowering: Lowering, field: Value, axis: int, sources: Sequence[int], fill: float = 0) -> Value:
-    """Takes these positions along an axis, and `fill` for those outside it."""
-    builder, length = lowering.builder, field.shape[axis]
-    if sources == range(length):
-        return builder.apply(Function.COPY, field)
-    if axis >= DEPTH:
-        return resample(
-            lowering, field, [maps.select(length, sources) if a == axis else None for a in range(DEPTH, RANK)], fill
-        )
-    inside = [source for source in sources if 0 <= source < length]
-    if axis == BATCH or not isinstance(sources, range) or sources.step != 1 or not inside:
-        raise DeclinedError("only voxels and runs of channels are selected in a kernel")
-
-    def filled(channels: int) -> list[Value]:
-        shape = (field.shape[BATCH], channels, *field.shape[DEPTH:])
-        return [builder.apply(Function.COPY, fill, shape=shape)] if channels else []
-
-    kept = builder.channel_slice(field, inside[0], len(inside))
-    pieces = [*filled(inside[0] - sources[0]), kept, *filled(sources[-1] - inside[-1])]
-    return builder.concatenate(pieces) if len(pieces) > 1 else kept
+    pairs = enumerate(zip(amounts[::2], amounts[1::2], strict=True))
+    by_axis = {field_axis(-1 - index, example_of(x).dim()): pair for index, pair in pairs}
+    return operators.pad(lowering.builder, lowering.field(x), by_axis, value)

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fuseline.frontends.pytorch.fallbacks import Call, Named, Operand
 from fuseline.frontends.pytorch.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
-from fuseline.frontends.pytorch.lowering import DeclinedError, Fields, Lowering, example_of
-from fuseline.frontends.pytorch.rules.registry import aten, lowers, per_axis, require_cpu, source_of
+from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
+from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu, source_of
 from fuseline.ir import maps
+from fuseline.ir.dtypes import INT64
 from fuseline.ir.graph import CHANNEL, DEPTH, RANK, AxisMap, External, Shape, Value, Window
-from fuseline.ir.layout import as_field, channels_last, dense_strides
+from fuseline.ir.layout import as_field, channels_last
+from fuseline.ir.operators import WIDEST_MAX_POOL, DeclinedError, per_axis
 
 Maps = Callable[..., Sequence[AxisMap | None]]
 """Takes the lengths of the input's and of the output's voxel axes, then the operator's further arguments."""
-WIDEST_MAX_POOL = 64
-"""The taps along a row are unrolled, and LLVM's time grows faster than their number."""
 
 
 def _voxel_axes(lowering: Lowering, shape: Sequence[int], axes: int | None) -> Shape:
@@ -135,26 +136,14 @@ def _max_pool(
 
 
 def _indices(lowering: Lowering, winners: Value, window: Window, extent: Shape, example: torch.Tensor) -> Value:
-    """PyTorch's indices count the voxels of the input, where ours count the taps of a window."""
-
-    def convert(taps: torch.Tensor) -> list[torch.Tensor]:
-        remaining, total = taps.long(), torch.zeros((), dtype=torch.int64, device=taps.device)
-        for axis in reversed(range(len(extent))):
-            outputs = torch.arange(taps.shape[DEPTH + axis], device=taps.device).view(-1, *[1] * (2 - axis))
-            inside = remaining % window.kernel[axis] * window.dilation[axis]
-            total = (
-                total + (outputs * window.stride[axis] - window.padding[axis] + inside) * dense_strides(extent)[axis]
-            )
-            remaining = remaining // window.kernel[axis]
-        return [total.new_empty_strided(shape, strides).copy_(total.reshape(shape))]
-
     builder, shape, strides = lowering.builder, tuple(example.shape), example.stride()
-    result, taps = (
-        builder.tensor(shape, strides, torch.int64),
+    taps, result = (
         builder.export(winners, winners.shape, channels_last(winners.shape)),
+        builder.tensor(shape, strides, INT64),
     )
+    call = Call(Named("indices"), (Operand(0), window, extent, shape, strides), {})
     builder.external(
-        External("indices", "indices are torch.int64, which the kernels do not write", convert), [taps], [result]
+        External("indices", "indices are torch.int64, which the kernels do not write", call), [taps], [result]
     )
     return result
 

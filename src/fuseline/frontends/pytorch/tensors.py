@@ -1,0 +1,66 @@
+"""PyTorch's tensors as a program's buffers."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fuseline.ir.dtypes import DType
+from fuseline.ir.graph import Value
+from fuseline.ir.layout import reach, significant
+from fuseline.runtime.pool import pool
+from fuseline.runtime.threads import Dispatch, pytorch_threads
+
+CPU = torch.device("cpu")
+
+
+@cache
+def our_dtype(dtype: torch.dtype) -> DType:
+    return DType(str(dtype).removeprefix("torch."), dtype.itemsize)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+
+
+def empty(value: Value, device: torch.device = CPU) -> Tensor:
+    shape, strides, dtype = value.shape, value.strides or (), torch_dtype(value.dtype)
+    lease = pool.lend(reach(shape, strides) * dtype.itemsize) if device.type == "cpu" else None
+    if lease is None:
+        # If memory has run out, this raises the very error that batch-size finders look for.
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    # A view of the byte tensor would not do: autograd forbids changing such an output in place.
+    storage = torch.from_numpy(lease).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+def conform(value: Value, tensor: Tensor, device: torch.device) -> Tensor:
+    """Kernels have their strides built in, and PyTorch does not always deliver the ones that it traced."""
+    if tensor.shape != value.shape or tensor.dtype != torch_dtype(value.dtype) or tensor.device != device:
+        raise RuntimeError(
+            f"a kernel planned for {value.dtype} {value.shape} on {device} got {tensor.dtype} "
+            f"{tuple(tensor.shape)} on {tensor.device}; run this model without Fuseline"
+        )
+    strides, actual = value.strides or (), tensor.stride()
+    same_layout = actual == strides or significant(value.shape, actual) == significant(value.shape, strides)
+    # Lazily negated tensors and lazy zeros do not hold their numbers in memory.
+    if same_layout and not tensor.is_neg() and tensor.data_ptr():
+        return tensor
+    copy = torch.empty_strided(value.shape, strides, dtype=tensor.dtype, device=device)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[once] = tensor[once]
+    return copy
+
+
+class TensorResources:
+    address = staticmethod(Tensor.data_ptr)
+
+    def empty(self, value: Value) -> Tensor:
+        return empty(value)
+
+    def view(self, buffer: Tensor, value: Value) -> Tensor:
+        view = buffer.new_empty(0, dtype=torch_dtype(value.dtype))
+        return view.set_(buffer.untyped_storage(), 0, value.shape, value.strides or ())
+
+    def threads(self) -> tuple[int, Dispatch]:
+        return torch.get_num_threads(), pytorch_threads()

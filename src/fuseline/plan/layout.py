@@ -1,0 +1,79 @@
+"""Decides where each stored field lies in memory: along the vectors of the kernel that writes it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+from fuseline.ir.dtypes import INT16, UINT8
+from fuseline.ir.graph import CHANNEL, DEPTH, WIDTH, Anchor, Graph, Reduce, Value, View, WeightGradient
+from fuseline.ir.layout import channels_last, dense_strides, planned, round_up, significant
+from fuseline.perf.machine import Machine
+from fuseline.plan.bodies import Placement
+from fuseline.plan.fusion import Group
+from fuseline.plan.simplify import feeding_prologues
+from fuseline.plan.sweeps import Walk, choose_walk
+
+
+@dataclass(frozen=True)
+class Layout:
+    placements: Mapping[Value, Placement]
+    """Of the fields that reach memory, and of no others."""
+    walks: Mapping[Group, Walk]
+    """Of the groups that have no anchor."""
+
+
+def choose_layout(graph: Graph, groups: list[Group], machine: Machine, numbers: Iterator[int]) -> Layout:
+    """`numbers` are for the buffers of masks."""
+    # A field that we compute for the caller is allocated as the tensor that the caller is to see.
+    views = (node for node in graph.nodes if isinstance(node.operation, View))
+    exported = {node.inputs[0]: node.output for node in views if graph.is_ours(node.inputs[0])}
+    placements = {
+        value: Placement(exported.get(base := graph.base(value), base), significant(value.shape, value.strides))
+        for value in graph.users
+        if value.strides is not None
+    }
+    read, feeding = {value for group in groups for value in group.reads}, feeding_prologues(graph)
+    walks: dict[Group, Walk] = {}
+
+    def place(value: Value, walk: Walk) -> None:
+        if value not in placements:
+            placements[value] = _bits(walk, machine, next(numbers)) if value.is_mask else _numbers(value, walk)
+
+    for group in groups:
+        if (anchor := group.anchor) is None:
+            assert group.shape is not None
+            for value in group.stores:
+                if value in feeding and not value.is_mask:
+                    place(value, _along_channels(value))
+            settled = [placements[value].strides for value in (*group.reads, *group.stores) if value in placements]
+            walk = choose_walk(planned(group.shape, graph.typical_batch), settled, machine)
+            walks[group] = replace(walk, shape=group.shape)
+        else:
+            for value in anchor.outputs:
+                # An anchor's own result is not written at all while only its epilogue reads it.
+                is_stored = isinstance(anchor.operation, Anchor) and value in read
+                if is_stored or isinstance(anchor.operation, Reduce | WeightGradient):
+                    place(value, _along_channels(value))
+        for value in group.stores:
+            place(value, walks.get(group) or _along_channels(value))
+    return Layout(placements, walks)
+
+
+def _along_channels(value: Value) -> Walk:
+    return Walk(value.shape, False, CHANNEL)
+
+
+def _numbers(value: Value, walk: Walk) -> Placement:
+    strides = dense_strides(value.shape) if walk.vector_axis == WIDTH else channels_last(value.shape)
+    return Placement(replace(value, strides=strides), significant(value.shape, strides))
+
+
+def _bits(walk: Walk, machine: Machine, number: int) -> Placement:
+    """Each vector gets a word of its own, so the axis along the vectors is padded to whole ones."""
+    lanes, padded = machine.target.lanes, [*walk.shape[:DEPTH], *walk.extent]
+    padded[walk.vector_axis] = round_up(padded[walk.vector_axis], lanes)
+    strides = dense_strides(padded) if walk.vector_axis == WIDTH else channels_last(tuple(padded))
+    if walk.flat:
+        strides = (*strides[:DEPTH], *(strides[WIDTH] * stride for stride in dense_strides(walk.shape[DEPTH:])))
+    buffer = Value(number, (prod(padded) // lanes,), INT16 if lanes > 8 else UINT8, (1,))
+    return Placement(buffer, significant(walk.shape, strides), packed=True)

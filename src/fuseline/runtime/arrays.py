@@ -1,0 +1,45 @@
+"""NumPy arrays as a program's buffers."""
+
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+from fuseline.ir.graph import Value
+from fuseline.ir.layout import reach, significant
+from fuseline.runtime.pool import LINE_BYTES, pool
+
+Array = NDArray[Any]
+
+
+def empty(value: Value) -> Array:
+    size = reach(value.shape, value.strides or ()) * value.dtype.itemsize
+    if (block := pool.lend(size)) is None:
+        padded = numpy.empty(size + LINE_BYTES, numpy.uint8)
+        block = padded[-address(padded) % LINE_BYTES :]
+    # Through a memory view, as NumPy would skip the lent slice and hold on to the pool's block behind it.
+    return numpy.ndarray(value.shape, value.dtype.name, numpy.frombuffer(block.data, numpy.uint8), 0, _bytes(value))
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def view(array: Array, value: Value) -> Array:
+    return numpy.ndarray(value.shape, value.dtype.name, array.base, 0, _bytes(value))
+
+
+def conform(value: Value, array: Array) -> Array:
+    """The same numbers in the value's layout, aligned and in this machine's byte order."""
+    if array.shape != value.shape or array.dtype.name != value.dtype.name:
+        raise RuntimeError(f"a program planned for {value.dtype} {value.shape} got {array.dtype} {array.shape}")
+    same_layout = significant(value.shape, array.strides) == significant(value.shape, _bytes(value))
+    if (same_layout and array.flags.aligned and array.dtype.isnative) or not array.size:
+        return array
+    copy = empty(value)
+    copy[...] = array
+    return copy
+
+
+def _bytes(value: Value) -> tuple[int, ...]:
+    return tuple(stride * value.dtype.itemsize for stride in value.strides or ())
