@@ -11,7 +11,7 @@ from monai.networks import nets
 
 import fuseline
 from fuseline.tools.bench import Heat, bench
-from fuseline.tools.contenders import PEERS
+from fuseline.tools.names import PEERS
 from fuseline.tools.subjects import Subject
 
 ROUNDS = 5

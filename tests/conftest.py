@@ -68,7 +68,7 @@ def _fresh_state():
 def _plans_anew(request, monkeypatch):
     """Tests change how plans are made, which no key says. Each plan still takes the form that it has on disk."""
     if not request.node.get_closest_marker("cached_plans"):
-        for module in ("pytorch.piece",):
+        for module in ("pytorch.piece", "onnx.model"):
             name = f"fuseline.frontends.{module}.remembered"
             monkeypatch.setattr(name, lambda _, build: pickle.loads(pickle.dumps(build())))
 

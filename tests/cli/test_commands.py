@@ -89,7 +89,7 @@ def test_demo_shows_the_credit_a_nodule_the_scores_and_the_times(monkeypatch, tm
     case = Case(7, True, 0.31, 0.82, "size", [Reading("size", "5-6 mm", 0.6, "8-10 mm", 0.55)])
     curve = InterventionCurve("auc", {"random": [0.8765, 0.9312]})
     outcome, asked = DemoResult(3000, 800, case, curve, {"fuseline": 0.1, "eager": 0.25}), []
-    monkeypatch.setattr(sys.modules["fuseline.cli.demo"], "run_demo", lambda *given: asked.append(given[2]) or outcome)
+    monkeypatch.setattr("fuseline.demo.run.run_demo", lambda *given: asked.append(given[2]) or outcome)
     printed = " ".join(run("demo --plot curve.svg").output.split())
     expected = [
         "CC BY 3.0",

@@ -1,4 +1,6 @@
-"""The `fuseline` command."""
+"""The `fuseline` command. Each command imports what it needs when it runs, so that help and ONNX need no PyTorch."""
+
+import sys
 
 import typer
 
@@ -7,6 +9,7 @@ from fuseline.cli.bench import bench
 from fuseline.cli.calibrate import calibrate
 from fuseline.cli.demo import demo
 from fuseline.cli.explain import explain
+from fuseline.process import NoPyTorchError
 
 application = typer.Typer(
     help="Train and run convolutional networks faster on a CPU.",
@@ -22,4 +25,7 @@ application.add_typer(record.application, name="record")
 
 
 def main() -> None:
-    application(prog_name="fuseline")
+    try:
+        application(prog_name="fuseline")
+    except NoPyTorchError as error:
+        sys.exit(f"Error: {error}")

@@ -2,20 +2,21 @@
 
 import json
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from enum import StrEnum
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 from rich.table import Column, Table
 
 from fuseline.cli.output import Device, DeviceOption, JsonFlag, ShapeOption, ThreadsOption, console
-from fuseline.tools import bench as racing
-from fuseline.tools.contenders import OURS, PEERS
-from fuseline.tools.subjects import Subject, SubjectError, parse_shape
-from fuseline.tools.workloads import WORKLOADS
+from fuseline.process import require_pytorch
+from fuseline.tools.names import OURS, PEERS, WORKLOAD_NAMES, SubjectError, is_model_file, parse_shape
+from fuseline.tools.outcomes import Outcome
 
 
 class Mode(StrEnum):
@@ -27,7 +28,10 @@ class Mode(StrEnum):
 def bench(
     models: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Any of {', '.join(WORKLOADS)} (all by default), module:callable or file.py:callable."),
+        typer.Argument(
+            help=f"Any of {', '.join(WORKLOAD_NAMES)} (all by default), a model's file, "
+            "module:callable or file.py:callable."
+        ),
     ] = None,
     shape: ShapeOption = None,
     mode: Annotated[Mode, typer.Option(help="What to time.")] = Mode.BOTH,
@@ -44,19 +48,18 @@ def bench(
         raise typer.BadParameter(f"there is no peer {unknown[0]!r}; choose from {', '.join(PEERS)}")
     outcomes = []
     try:
-        subjects = [
-            Subject(name, None if shape is None else parse_shape(shape), device.value) for name in models or WORKLOADS
+        shapes = list(map(parse_shape, shape or ()))
+        # A misspelt name should not surface minutes into the run.
+        races = [
+            race
+            for name in models or WORKLOAD_NAMES
+            for race in (_file_races if is_model_file(name) else _module_races)(name, shapes, mode, threads, device)
         ]
-        for subject in subjects:
-            with redirect_stdout(sys.stderr):
-                subject.build()  # A misspelt name should not surface minutes into the run.
-        for subject in subjects:
-            for timed in (Mode.TRAINING, Mode.INFERENCE) if mode is Mode.BOTH else (mode,):
-                heat = racing.Heat(subject, timed is Mode.TRAINING, threads or torch.get_num_threads())
-                console(stderr=True).print(f"Compiling, checking and timing {subject.name}, {timed} ...")
-                outcomes.append(racing.bench(heat, rivals, rounds, memory))
-                if not as_json:
-                    _show(outcomes[-1])
+        for title, run in races:
+            console(stderr=True).print(f"Compiling, checking and timing {title} ...")
+            outcomes.append(run(rivals, rounds, memory))
+            if not as_json:
+                _show(outcomes[-1])
     except SubjectError as error:
         raise typer.BadParameter(str(error)) from error
     finally:
@@ -67,7 +70,37 @@ def bench(
         raise typer.Exit(1)
 
 
-def _show(outcome: racing.Outcome) -> None:
+Races = list[tuple[str, Callable[[list[str], int, bool], Outcome]]]
+"""Each has a title, and takes the peers, the rounds and whether to measure memory."""
+
+
+def _file_races(path: str, shapes: list[tuple[int, ...]], mode: Mode, threads: int | None, device: Device) -> Races:
+    from fuseline.tools.bench_files import FileHeat, bench_file
+
+    if not Path(path).is_file():
+        raise SubjectError(f"there is no file {path!r}; give its path from {Path.cwd()}")
+    if mode is Mode.TRAINING or device is not Device.CPU:
+        raise SubjectError("a model's file is for inference on the CPU; leave out --mode and --device")
+    return [(path, partial(bench_file, FileHeat(path, shapes, threads)))]
+
+
+def _module_races(name: str, shapes: list[tuple[int, ...]], mode: Mode, threads: int | None, device: Device) -> Races:
+    require_pytorch(f"{name}, which is no model's file,")
+    import torch
+
+    from fuseline.tools.bench import Heat, bench
+    from fuseline.tools.subjects import Subject
+
+    subject = Subject(name, shapes[-1] if shapes else None, device.value)
+    with redirect_stdout(sys.stderr):
+        subject.build()
+    return [
+        (f"{name}, {timed}", partial(bench, Heat(subject, timed is Mode.TRAINING, threads or torch.get_num_threads())))
+        for timed in ((Mode.TRAINING, Mode.INFERENCE) if mode is Mode.BOTH else (mode,))
+    ]
+
+
+def _show(outcome: Outcome) -> None:
     output = console()
     where = f"{outcome.threads} threads" if outcome.device == Device.CPU else outcome.device
     output.print(f"{outcome.model}, {outcome.mode}, {where}", style="bold")
@@ -89,5 +122,5 @@ def _show(outcome: racing.Outcome) -> None:
     for name, reason in outcome.absent.items():
         output.print(f"Not timed: {name}, because {reason}")
     if outcome.fallbacks:
-        output.print("Left to PyTorch: " + ", ".join(f"{name} ×{count}" for name, count in outcome.fallbacks.items()))
+        output.print("Fallbacks: " + ", ".join(f"{name} ×{count}" for name, count in outcome.fallbacks.items()))
     output.print()

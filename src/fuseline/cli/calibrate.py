@@ -7,17 +7,21 @@ import typer
 from rich.table import Column, Table
 
 from fuseline.cli.output import JsonFlag, console, track
-from fuseline.perf.machine import identity
-from fuseline.perf.profile import FAMILIES, save_profile
-from fuseline.settings import read_settings
-from fuseline.tools import calibrate as calibrating
+from fuseline.process import require_pytorch
+from fuseline.tools.names import CALIBRATION_SECONDS
 
 
 def calibrate(
-    seconds: Annotated[int, typer.Option(min=1, help="About how long to measure.")] = calibrating.BUDGET_SECONDS,
+    seconds: Annotated[int, typer.Option(min=1, help="About how long to measure.")] = CALIBRATION_SECONDS,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure this machine, so that plans and predictions fit it. Run it while nothing else does."""
+    require_pytorch("fuseline calibrate")
+    from fuseline.perf.machine import identity
+    from fuseline.perf.profile import FAMILIES, save_profile
+    from fuseline.settings import read_settings
+    from fuseline.tools import calibrate as calibrating
+
     path, profile = read_settings().profile_path, calibrating.calibrate(track, seconds)
     try:
         save_profile(profile, path, identity())

@@ -3,17 +3,18 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.table import Column, Table
 
 from fuseline.cli.output import JsonFlag, console, track
-from fuseline.concepts.curves import InterventionCurve
-from fuseline.demo.nodules import CREDIT, load_nodules
-from fuseline.demo.run import Case, Options, run_demo
-from fuseline.demo.training import BATCH, EPOCHS
-from fuseline.record import RecordError
+from fuseline.demo import BATCH, EPOCHS
+from fuseline.process import require_pytorch
+
+if TYPE_CHECKING:
+    from fuseline.concepts.curves import InterventionCurve
+    from fuseline.demo.run import Case
 
 RECORD = Path("fuseline-demo.safetensors")
 CONTENDERS = {"fuseline": "Fuseline", "eager": "PyTorch", "channels-last": "PyTorch, channels-last"}
@@ -35,6 +36,11 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a concept model on lung-nodule shapes, correct its concepts, and time its step beside plain PyTorch's."""
+    require_pytorch("fuseline demo")
+    from fuseline.demo.nodules import CREDIT, load_nodules
+    from fuseline.demo.run import Options, run_demo
+    from fuseline.record import RecordError
+
     training, held_out = load_nodules()
     if nodule >= len(held_out):
         raise typer.BadParameter(f"the held-out nodules are 0 to {len(held_out) - 1}", param_hint="--nodule")
@@ -64,7 +70,7 @@ def demo(
     console().print(table)
 
 
-def _show_case(case: Case) -> None:
+def _show_case(case: "Case") -> None:
     table = Table("Concept", "From the shape", "Recorded", *_numbers("Risk if corrected"))
     for reading in case.readings:
         predicted = f"{reading.predicted} ({reading.probability:.0%})"
@@ -77,7 +83,7 @@ def _show_case(case: Case) -> None:
     )
 
 
-def _show_curve(curve: InterventionCurve, nodules: int) -> None:
+def _show_curve(curve: "InterventionCurve", nodules: int) -> None:
     table = Table(*_numbers("Concepts corrected", *(f"AUC, {policy} policy" for policy in curve.scores)))
     rows = list(zip(*curve.scores.values(), strict=True))
     for count, row in enumerate(rows):

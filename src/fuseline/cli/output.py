@@ -16,8 +16,10 @@ class Device(StrEnum):
 
 DeviceOption = Annotated[Device, typer.Option(help="Where to run the model.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
-ShapeOption = Annotated[str | None, typer.Option("--input", help="The input's shape, as in 4,1,32,32,32.")]
-ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Threads to use; PyTorch's number by default.")]
+ShapeOption = Annotated[
+    list[str] | None, typer.Option("--input", help="A shape, as in 4,1,32,32,32; once for each input.")
+]
+ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Threads to use; by default, one for each core.")]
 
 
 def console(stderr: bool = False) -> Console:

@@ -1,5 +1,9 @@
 """Models that predict through named variables, which a person can read, question and overrule."""
 
+from fuseline.process import require_pytorch
+
+require_pytorch(__name__)
+
 from fuseline.concepts.activation_vectors import ConceptVector
 from fuseline.concepts.answer import Answer, ImpossibleEvidenceError
 from fuseline.concepts.bif.reading import read_bif

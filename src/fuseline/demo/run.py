@@ -7,9 +7,10 @@ import torch
 
 from fuseline import concepts
 from fuseline.concepts.curves import InterventionCurve
+from fuseline.demo import BATCH, EPOCHS
 from fuseline.demo.network import nodule_model
 from fuseline.demo.nodules import SUSPICIOUS, Nodules
-from fuseline.demo.training import BATCH, EPOCHS, Progress, make_optimizer, resume, time_steps, train
+from fuseline.demo.training import Progress, make_optimizer, resume, time_steps, train
 from fuseline.frontends.pytorch.in_place import compile
 from fuseline.tools.timing import Track
 

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from fuseline import record
 from fuseline.concepts import ConceptModel
+from fuseline.demo import BATCH
 from fuseline.demo.network import PlainNorm, nodule_model
 from fuseline.demo.nodules import Nodules
 from fuseline.tools.timing import Track, race
 
-BATCH = 32
-EPOCHS = 3
 LEARNING_RATES = (3e-3, 3e-2)
 """At their peak, for the backbone and for the few weights after it, which have further to go."""
 WARM_UP = 0.3

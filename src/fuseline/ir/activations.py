@@ -77,6 +77,29 @@ def tanh(builder: Builder, x: Value) -> Value:
     return builder.divide(grown, builder.add(grown, 2.0))
 
 
+def softplus(builder: Builder, x: Value) -> Value:
+    small = exp(builder, builder.apply(Function.NEGATE, absolute(builder, x)))
+    # Adding one would round a small number's digits away.
+    series = builder.multiply(small, _polynomial(builder, small, [(-1) ** power / (power + 1) for power in range(6)]))
+    rest = builder.select(builder.less(small, 0.05), series, builder.apply(Function.LOG, builder.add(small, 1.0)))
+    return builder.add(relu(builder, x), rest)
+
+
+def erf(builder: Builder, x: Value) -> Value:
+    """Near zero, one less the complement would cancel its digits."""
+    square = builder.multiply(x, x)
+    terms = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(5)]
+    far = builder.multiply_add(_half_erfc(builder, x, 1, exp(builder, builder.apply(Function.NEGATE, square))), -2, 1)
+    signed = builder.select(builder.less(x, 0.0), builder.apply(Function.NEGATE, far), far)
+    return builder.select(builder.less(square, 0.16), builder.multiply(x, _polynomial(builder, square, terms)), signed)
+
+
+def _half_erfc(builder: Builder, x: Value, divisor: float, bell: Value) -> Value:
+    """Of u = |x| / divisor, given exp(-u²)."""
+    t = builder.divide(1.0, builder.multiply_add(absolute(builder, x), _ERFC_SCALE / divisor, 1.0))
+    return builder.multiply(builder.multiply(t, _polynomial(builder, t, [c / 2 for c in _ERFC_SERIES])), bell)
+
+
 def gelu(builder: Builder, x: Value, approximate: bool) -> tuple[Value, Value]:
     """The result and its derivative."""
     square = builder.multiply(x, x)
@@ -88,8 +111,7 @@ def gelu(builder: Builder, x: Value, approximate: bool) -> tuple[Value, Value]:
         density = builder.multiply(builder.multiply(share, builder.subtract(1.0, share)), slope)
     else:
         bell = exp(builder, builder.multiply(square, -0.5))
-        t = builder.divide(1.0, builder.multiply_add(absolute(builder, x), _ERFC_SCALE / math.sqrt(2), 1.0))
-        tail = builder.multiply(builder.multiply(t, _polynomial(builder, t, [c / 2 for c in _ERFC_SERIES])), bell)
+        tail = _half_erfc(builder, x, math.sqrt(2), bell)
         share = builder.select(builder.less(x, 0.0), tail, builder.subtract(1.0, tail))
         density = builder.multiply(bell, 1 / math.sqrt(2 * math.pi))
     return builder.multiply(x, share), builder.multiply_add(x, density, share)

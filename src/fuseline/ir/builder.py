@@ -82,9 +82,11 @@ class Builder:
         """Sees a tensor as a field, after broadcasting it to `rank` axes."""
         assert tensor.strides is not None
         missing = 0 if rank is None else rank - len(tensor.shape)
-        shape = as_field((1,) * missing + tensor.shape)
-        strides = significant(shape, as_field((0,) * missing + tensor.strides, 0))
-        (view,) = self._add(View(), (tensor,), shape, dtype=tensor.dtype, strides=strides)
+        return self.view(tensor, as_field((1,) * missing + tensor.shape), as_field((0,) * missing + tensor.strides, 0))
+
+    def view(self, tensor: Value, shape: Shape, strides: Shape) -> Value:
+        """Sees a tensor's memory as any field."""
+        (view,) = self._add(View(), (tensor,), shape, dtype=tensor.dtype, strides=significant(shape, strides))
         self._views.add(view)
         return view
 
@@ -97,7 +99,11 @@ class Builder:
     def export(self, field: Value, shape: Sequence[int], strides: Sequence[int]) -> Value:
         """A fresh tensor with the field's numbers. The two shapes differ in unit axes at most."""
         remaining = (stride for size, stride in zip(shape, strides, strict=True) if size != 1)
-        pinned = self.tensor(field.shape, [0 if size == 1 else next(remaining) for size in field.shape], field.dtype)
+        return self.export_as(field, [0 if size == 1 else next(remaining) for size in field.shape], shape, strides)
+
+    def export_as(self, field: Value, layout: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Value:
+        """A fresh tensor, whose memory holds the field with the strides `layout`."""
+        pinned = self.tensor(field.shape, significant(field.shape, layout), field.dtype)
         tensor = self.tensor(shape, strides, field.dtype)
         self.nodes.append(Node(Pointwise(Function.COPY), (field,), (pinned,), self.backward))
         self.nodes.append(Node(View(), (pinned,), (tensor,), self.backward))

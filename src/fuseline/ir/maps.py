@@ -50,6 +50,8 @@ def padding(inputs: int, before: int, after: int, mode: str) -> AxisMap | None:
     sources: Iterable[int] = range(-before, inputs + after)
     if mode == "replicate":
         sources = (min(max(source, 0), inputs - 1) for source in sources)
+    elif mode == "circular":
+        sources = (source % inputs for source in sources)
     elif mode == "reflect":
         sources = (inputs - 1 - abs(inputs - 1 - abs(source)) for source in sources)
     return select(inputs, sources)

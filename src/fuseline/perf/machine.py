@@ -71,10 +71,12 @@ def host_target() -> Target:
 def default_threads() -> int:
     """PyTorch's number in a process that has it. Otherwise one for each core that this process may use."""
     torch = process.pytorch()
-    return int(torch.get_num_threads()) if torch else read_settings().threads or _cores()
+    return int(torch.get_num_threads()) if torch else read_settings().threads or _cores(os.getpid())
 
 
-def _cores() -> int:
+@cache
+def _cores(_process: int) -> int:
+    """A forked child may have been given others."""
     if not hasattr(os, "sched_getaffinity"):
         import psutil
 

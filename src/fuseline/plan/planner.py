@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 from functools import partial
 
+from fuseline import progress
 from fuseline.ir.dtypes import OPAQUE
 from fuseline.ir.graph import Graph
 from fuseline.ir.printer import format_graph, format_program
@@ -59,7 +60,8 @@ def plan_graph(graph: Graph, options: Options) -> Plan:
     # Printed first, in case it is the planner that fails.
     if debug >= Debug.GRAPHS:
         print(f"# graph\n{format_graph(graph)}", file=sys.stderr)
-    plan = make_plan(graph, options.machine, partial(choose_schedule, winograd=options.winograd))
+    with progress.waiting("planning"):
+        plan = make_plan(graph, options.machine, partial(choose_schedule, winograd=options.winograd))
     if debug >= Debug.PLANS:
         print(
             f"# forward\n{format_program(plan.forward)}\n# backward\n{format_program(plan.backward)}", file=sys.stderr

@@ -1,5 +1,9 @@
 """Records: the state of a model, an optimizer or a scheduler, apart from device and storage precision."""
 
+from fuseline.process import require_pytorch
+
+require_pytorch(__name__)
+
 from fuseline.record import burn
 from fuseline.record.conversion import convert
 from fuseline.record.errors import RecordError, RecordWarning

@@ -21,20 +21,20 @@ def empty(value: Value) -> Array:
     return numpy.ndarray(value.shape, value.dtype.name, numpy.frombuffer(block.data, numpy.uint8), 0, _bytes(value))
 
 
-def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+def address(buffer: Array) -> int:
+    return int(buffer.__array_interface__["data"][0])
 
 
-def view(array: Array, value: Value) -> Array:
-    return numpy.ndarray(value.shape, value.dtype.name, array.base, 0, _bytes(value))
+def view(buffer: Array, value: Value) -> Array:
+    return numpy.ndarray(value.shape, value.dtype.name, buffer.base, 0, _bytes(value))
 
 
-def conform(value: Value, array: Array) -> Array:
-    """The same numbers in the value's layout, aligned and in this machine's byte order."""
+def conform(value: Value, array: Array, /) -> Array:
+    """The same numbers in the value's layout and in this machine's byte order."""
     if array.shape != value.shape or array.dtype.name != value.dtype.name:
         raise RuntimeError(f"a program planned for {value.dtype} {value.shape} got {array.dtype} {array.shape}")
     same_layout = significant(value.shape, array.strides) == significant(value.shape, _bytes(value))
-    if (same_layout and array.flags.aligned and array.dtype.isnative) or not array.size:
+    if (same_layout and array.dtype.isnative) or not array.size:
         return array
     copy = empty(value)
     copy[...] = array

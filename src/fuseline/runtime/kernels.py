@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import count
 from typing import TYPE_CHECKING
 
+from fuseline import progress
 from fuseline.cache import remembered
 from fuseline.codegen.cpu.helpers import assemble, map_with_helpers
 from fuseline.codegen.cpu.jit import Executable, compile_object, host
@@ -45,7 +47,15 @@ def compiled_kernel(kernel: Kernel, target: Target) -> CompiledKernel:
 
 def compiled_kernels(kernels: Sequence[Kernel], machine: Machine) -> list[CompiledKernel]:
     distinct = list(dict.fromkeys(kernels))
-    made = map_with_helpers(lambda kernel: compiled_kernel(kernel, machine.target), distinct, machine.threads)
+    done = count(1)
+
+    def counted(kernel: Kernel) -> CompiledKernel:
+        result = compiled_kernel(kernel, machine.target)
+        wait.what = f"generating kernels, {next(done)} of {len(distinct)}"
+        return result
+
+    with progress.waiting("generating kernels") as wait:
+        made = map_with_helpers(counted, distinct, machine.threads)
     compiled = dict(zip(distinct, made, strict=True))
     return [compiled[kernel] for kernel in kernels]
 

@@ -38,7 +38,7 @@ class Frontend(Protocol):
     def function(self, fallback: Fallback) -> Callable[..., Sequence[Any]]:
         """From the fallback's inputs to its outputs."""
 
-    def conform(self, value: Value, tensor: Any) -> Any:
+    def conform(self, value: Value, tensor: Any, /) -> Any:
         """The tensor, or a copy, with the value's strides. It raises if shape or dtype differ."""
 
     def profiler(self) -> Callable[[str], AbstractContextManager[Any]] | None:

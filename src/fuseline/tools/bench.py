@@ -1,34 +1,34 @@
 """Races Fuseline against its peers, by the rules that docs/performance.md gives."""
 
 import copy
-import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fuseline.ir.program import Fallback, Launch
 from fuseline.runtime.runner import Event
-from fuseline.tools.contenders import EAGER, INFERENCE, OURS, TRAINING, Contender, Forward
-from fuseline.tools.explain import timed_step
+from fuseline.tools.contenders import INFERENCE, TRAINING, Contender, Forward
+from fuseline.tools.names import EAGER, OURS, SubjectError
+from fuseline.tools.outcomes import (
+    GRADIENT_TOLERANCE,
+    OUTPUT_TOLERANCE,
+    Footprint,
+    Outcome,
+    in_own_process,
+    reason_for,
+    resident_bytes,
+)
 from fuseline.tools.running import results_of
-from fuseline.tools.subjects import Instance, Subject, SubjectError
+from fuseline.tools.stepping import timed_step
+from fuseline.tools.subjects import Instance, Subject
 from fuseline.tools.timing import clock, favour_peers, race
 
-Result = TypeVar("Result")
-
-# These only keep a wrong result out of the race. A few ReLUs that flip on rounding move a gradient by 1e-3,
-# and by more in a deep network.
-OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
 FOOTPRINT_STEPS = 5
 
 
@@ -39,53 +39,13 @@ class Heat:
     threads: int
 
 
-@dataclass(frozen=True)
-class Footprint:
-    first_step_seconds: float
-    peak_bytes: int | None
-    """Above the idle process. None where the system does not say."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    model: str
-    mode: str
-    device: str
-    threads: int
-    seconds: dict[str, float]
-    absent: dict[str, str]
-    """Contenders that were not timed, and why."""
-    fallbacks: dict[str, int]
-    """How often one step calls each of PyTorch's operators from our programs."""
-    share_outside: float | None
-    """Of our forward and backward pass, the share of the time that is not spent in our kernels."""
-    footprints: dict[str, Footprint]
-    warm_first_step_seconds: float | None = None
-    """Ours, in a new process that finds its kernels in the cache."""
-
-    @property
-    def fastest_peer(self) -> str | None:
-        return min((name for name in self.seconds if name != OURS), key=self.seconds.__getitem__, default=None)
-
-    @property
-    def speedup(self) -> float | None:
-        peer = self.fastest_peer
-        return self.seconds[peer] / self.seconds[OURS] if peer and OURS in self.seconds else None
-
-
 def bench(heat: Heat, peers: Sequence[str], rounds: int, footprints: bool) -> Outcome:
-    outcome = _in_own_process(_race, heat, peers, rounds)
+    outcome = in_own_process(_race, heat, peers, rounds)
     if not footprints or OURS not in outcome.seconds:
         return outcome
     with tempfile.TemporaryDirectory() as cache:
-        cold, warm, eager = (_in_own_process(_footprint, heat, name, cache) for name in (OURS, OURS, EAGER))
+        cold, warm, eager = (in_own_process(_footprint, heat, name, cache) for name in (OURS, OURS, EAGER))
     return replace(outcome, footprints={OURS: cold, EAGER: eager}, warm_first_step_seconds=warm.first_step_seconds)
-
-
-def _in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
-    # Whatever the model prints goes to standard error, and leaves standard output to the results.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 class _Entry:
@@ -151,10 +111,8 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
             _check(checked.results(), expected)
             entry.step()
             entries[name] = entry
-        except ModuleNotFoundError as error:
-            absent[name] = f"{error.name} is not installed"
         except Exception as error:
-            absent[name] = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            absent[name] = reason_for(error)
     seconds = race({name: entry.step for name, entry in entries.items()}, range(rounds)) if entries else {}
     events, share = list[Event](), None
     if ours := entries.get(OURS):
@@ -184,17 +142,11 @@ def _footprint(heat: Heat, name: str, cache: str) -> Footprint:
     os.environ["FUSELINE_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
     instance = heat.subject.build()
     entry = _Entry(INFERENCE[name], instance.model, instance, heat.training)
-    idle = torch.cuda.memory_allocated() if instance.x.is_cuda else _resident_bytes("VmRSS")
+    idle = torch.cuda.memory_allocated() if instance.x.is_cuda else resident_bytes("VmRSS")
     start = clock()
     entry.step()
     first = clock() - start
     for _ in range(FOOTPRINT_STEPS - 1):
         entry.step()
-    peak = torch.cuda.max_memory_allocated() if instance.x.is_cuda else _resident_bytes("VmHWM")
+    peak = torch.cuda.max_memory_allocated() if instance.x.is_cuda else resident_bytes("VmHWM")
     return Footprint(first, None if peak is None or idle is None else peak - idle)
-
-
-def _resident_bytes(field: str) -> int | None:
-    status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
-    return int(found[1]) << 10 if found else None

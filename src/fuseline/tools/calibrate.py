@@ -11,6 +11,7 @@ from fuseline.perf.fitting import Timing, fit_profile
 from fuseline.perf.machine import Machine, current_machine
 from fuseline.perf.profile import BUILT_IN, Profile
 from fuseline.perf.schedule import rank_schedules, spaces
+from fuseline.tools.names import CALIBRATION_SECONDS
 from fuseline.tools.probes import (
     FORWARD,
     INPUT_GRADIENT,
@@ -23,7 +24,6 @@ from fuseline.tools.probes import (
 )
 from fuseline.tools.timing import Track
 
-BUDGET_SECONDS = 100
 # The part of the budget for generating kernels; the rest is for timing them.
 GENERATION_SHARE = 0.6
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 15
@@ -53,7 +53,7 @@ Recipe = tuple[str, str, Callable[[], Probe]]
 """A family, the name of a shape, and how to make the probe."""
 
 
-def calibrate(track: Track, budget_seconds: float = BUDGET_SECONDS) -> Profile:
+def calibrate(track: Track, budget_seconds: float = CALIBRATION_SECONDS) -> Profile:
     """On a slow machine it times fewer kernels, and stays near the budget."""
     start = time.monotonic()
     # Starting from the built-in profile keeps one calibration from leaning on the last.

@@ -1,20 +1,22 @@
 """Fuseline and its peers, each set up to run one model as well as it can."""
 
+import importlib
 import io
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fuseline.frontends.pytorch.in_place import compile
+from fuseline.tools.names import EAGER, OURS
+from fuseline.tools.runtimes import RUNTIMES
 
 Forward = Callable[[], Any]
 Contender = Callable[[nn.Module, Tensor], Forward]
 """Takes a model of its own, already in the mode to be timed, and may change it."""
-
-OURS, EAGER = "fuseline", "eager"
 
 
 def _fuseline(model: nn.Module, x: Tensor) -> Forward:
@@ -39,35 +41,10 @@ def _inductor(model: nn.Module, x: Tensor) -> Forward:
     return _eager(torch.compile(forward, dynamic=False, options={"freezing": not model.training}), x)
 
 
-def _onnx_runtime(model: nn.Module, x: Tensor) -> Forward:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    # Its threads would otherwise go on spinning into the next contender's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(_onnx(model, x), options, providers=["CPUExecutionProvider"])
-    feed = {session.get_inputs()[0].name: x.numpy()}
-    return lambda: [torch.from_numpy(result) for result in session.run(None, feed)]
-
-
-def _openvino(model: nn.Module, x: Tensor) -> Forward:
-    import openvino
-
-    core = openvino.Core()
-    settings = {
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "CPU_DENORMALS_OPTIMIZATION": "YES",
-    }
-    request = core.compile_model(core.read_model(_onnx(model, x)), "CPU", settings).create_infer_request()
-    return lambda: [
-        torch.from_numpy(result)
-        for result in request.infer([x.numpy()], share_inputs=True, share_outputs=True).values()
-    ]
+def _runtime(name: str, model: nn.Module, x: Tensor) -> Forward:
+    importlib.import_module(name)  # Before the export, which takes time.
+    session = RUNTIMES[name](_onnx(model, x), torch.get_num_threads())
+    return lambda: list(map(torch.from_numpy, session([x.numpy()])))
 
 
 def _onnx(model: nn.Module, x: Tensor) -> bytes:
@@ -86,5 +63,4 @@ TRAINING: dict[str, Contender] = {
     "channels-last": _channels_last,
     "inductor": _inductor,
 }
-INFERENCE: dict[str, Contender] = TRAINING | {"onnxruntime": _onnx_runtime, "openvino": _openvino}
-PEERS = tuple(name for name in INFERENCE if name != OURS)
+INFERENCE: dict[str, Contender] = TRAINING | {name: partial(_runtime, name) for name in RUNTIMES}

@@ -2,13 +2,12 @@
 
 import re
 import statistics
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+import numpy
 
-from fuseline.frontends.pytorch.in_place import compile, is_frozen
+from fuseline.frontends.loaded import LoadedModel
 from fuseline.ir.kernels import CorrelateGradient, Pack, Tiled, Unpack
 from fuseline.ir.printer import algorithm_name, kind_of
 from fuseline.ir.program import Fallback, Instruction, Launch
@@ -16,36 +15,68 @@ from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import bound, seconds
 from fuseline.perf.demands import demand_in_run, peak_bytes
 from fuseline.perf.fitting import utilization
+from fuseline.perf.machine import Machine, default_threads
 from fuseline.perf.profile import BUILT_IN, Ceilings
 from fuseline.perf.schedule import rank_schedules
 from fuseline.plan.planner import Options
+from fuseline.runtime.arrays import Array
 from fuseline.runtime.runner import Event, recording
-from fuseline.tools.coverage import count_convolutions
-from fuseline.tools.probes import measure_ceilings
+from fuseline.tools.coverage import convolutions_in
+from fuseline.tools.loaded import as_loaded, inputs_for
 from fuseline.tools.report import FallbackReport, KernelReport, Report
-from fuseline.tools.running import device_of, fresh, keeping_random_state, options_on, plain_copy, results_of
-from fuseline.tools.timing import clock
+from fuseline.tools.timing import clock, race
 
 STEPS = 5
 
 
-def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+class Observed(NamedTuple):
+    model: str
+    training: bool
+    fallbacks_run_in: str
+    steps: list[tuple[float, list[Event]]]
+    """The seconds and the instructions of each."""
+    convolutions: tuple[int, int]
+    """All, and ours."""
+
+
+def explain(model: Any, /, *inputs: Any, **keywords: Any) -> Report:
     """Times each kernel of the compiled model on these inputs, beside its prediction.
 
-    In training mode that is a forward and a backward pass, and otherwise inference. It runs a copy, so the weights,
-    buffers, gradients and random state stay as they are, and the model need not be compiled.
+    It takes a module, a loaded model or a model's file. For a module in training mode that is a forward and a backward
+    pass, and otherwise inference. It runs a copy, so the weights, buffers, gradients and random state stay as they are,
+    and the module need not be compiled.
     """
-    twin = compile(plain_copy(model, "explain"), freeze=is_frozen(model))
-    options = options_on(device := device_of(model, (inputs, keywords)), is_frozen(model))
-    machine = options.machine
-    with keeping_random_state(device), torch.set_grad_enabled(model.training):
-        _, *steps = (timed_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
-        convolutions, ours = count_convolutions(twin, inputs, keywords)
+    if loaded := as_loaded(model, "explain"):
+        arrays = inputs_for(loaded, inputs, keywords)
+        _, *steps = (timed_call(loaded, arrays) for _ in range(1 + STEPS))
+        observed = Observed(loaded.name, False, loaded.fallbacks_run_in, steps, convolutions_in(steps[-1][1]))
+        return report_of(observed, loaded.options(), _numpy_ceilings)
+    from fuseline.tools.stepping import explain_module
+
+    return explain_module(model, inputs, keywords)
+
+
+def timed_call(model: LoadedModel, arrays: list[Array]) -> tuple[float, list[Event]]:
+    with recording() as events:
+        start = clock()
+        model.compute(arrays)
+        return clock() - start, events
+
+
+def _numpy_ceilings(_: Machine) -> Ceilings:
+    """NumPy multiplies matrices on all cores, and adds on one."""
+    matrix, stream = numpy.ones((1280, 1280), numpy.float32), numpy.ones((2, 1 << 24), numpy.float32)
+    times = race({"product": lambda: matrix @ matrix, "sum": lambda: numpy.add(stream[0], stream[1], out=stream[0])}, range(5))
+    return Ceilings(2 * len(matrix) ** 3 / times["product"] / default_threads(), 3 * stream[0].nbytes / times["sum"])
+
+
+def report_of(observed: Observed, options: Options, measure_ceilings: Callable[[Machine], Ceilings]) -> Report:
+    machine, steps = options.machine, observed.steps
     # A model may take another path on each call; those that took the last one's are comparable.
     instructions = [event.instruction for event in steps[-1][1]]
     steps = [(total, events) for total, events in steps if [event.instruction for event in events] == instructions]
     times = [statistics.median(events[index].seconds for _, events in steps) for index in range(len(instructions))]
-    built_in = options_on(device).machine.profile is BUILT_IN
+    built_in = machine.profile.ceilings is BUILT_IN.ceilings
     ceilings = measure_ceilings(machine) if built_in else machine.profile.ceilings
     kernels, fallbacks = [], []
     for instruction, measured in _with_weights_packed(instructions, times):
@@ -55,8 +86,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
             operation = instruction.operation
             fallbacks.append(FallbackReport(operation.name, operation.reason, measured, _layers(instruction)))
     return Report(
-        model=type(model).__name__,
-        training=model.training,
+        model=observed.model,
+        training=observed.training,
         target=machine.target.name,
         threads=machine.threads,
         calibrated=not built_in and not machine.target.is_gpu,
@@ -66,24 +97,10 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         fallbacks=fallbacks,
         uncaptured_seconds=statistics.median(total - sum(e.seconds for e in events) for total, events in steps),
         peak_bytes=peak_bytes(instructions),
-        convolutions=convolutions,
-        convolutions_in_kernels=ours,
+        convolutions=observed.convolutions[0],
+        convolutions_in_kernels=observed.convolutions[1],
+        fallbacks_run_in=observed.fallbacks_run_in,
     )
-
-
-def timed_step(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[float, list[Event]]:
-    """Forward, and backward from random gradients if any result needs one."""
-    model.zero_grad()
-    with recording() as events:
-        start = clock()
-        output = model(*inputs, **keywords)
-        total = clock() - start
-        if results := [result for result in results_of(output) if result.requires_grad]:
-            gradients = [torch.randn_like(result) for result in results]
-            start = clock()
-            torch.autograd.backward(results, gradients)
-            total += clock() - start
-    return total, events
 
 
 def _with_weights_packed(instructions: list[Instruction], times: list[float]) -> Iterator[tuple[Instruction, float]]:

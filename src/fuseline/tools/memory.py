@@ -1,9 +1,9 @@
 """Gives back the memory that Fuseline keeps only to save time."""
 
 import gc
+import sys
 
 from fuseline.ir import tiling
-from fuseline.nn import batch_norm_kernels
 from fuseline.perf import schedule
 from fuseline.runtime.kernels import compiled_kernel
 from fuseline.runtime.pool import pool
@@ -16,7 +16,7 @@ def empty_cache() -> None:
     as it touches fresh memory.
     """
     compiled_kernel.cache_clear()
-    for module in (batch_norm_kernels, schedule, tiling):
+    for module in filter(None, (sys.modules.get("fuseline.nn.batch_norm_kernels"), schedule, tiling)):
         for value in vars(module).values():
             if hasattr(value, "cache_clear"):
                 value.cache_clear()

@@ -12,7 +12,7 @@ KINDS = {
     "input gradient": "#2f9e8f",
     "weight gradient": "#8a5cc2",
     "sweep or merge": "#e0952b",
-    "left to PyTorch": "#cf4b4b",
+    "fallbacks": "#cf4b4b",
     "not captured": "#8b9099",
 }
 # The plot's frame within the drawing.
@@ -44,7 +44,7 @@ def render_page(report: dict[str, Any], whole: bool) -> str:
     """A whole document, or a fragment for a notebook."""
     kernels = [kernel | {"kind": _kind(kernel["name"])} for kernel in report["kernels"]]
     parts = dict.fromkeys(KINDS, 0.0) | {"not captured": report["uncaptured_seconds"]}
-    parts["left to PyTorch"] = sum(fallback["measured_seconds"] for fallback in report["fallbacks"])
+    parts["fallbacks"] = sum(fallback["measured_seconds"] for fallback in report["fallbacks"])
     for kernel in kernels:
         parts[kernel["kind"]] += kernel["measured_seconds"]
     source = (files("fuseline.tools") / "page.html").read_text(encoding="utf-8")

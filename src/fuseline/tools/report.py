@@ -70,6 +70,7 @@ class Report:
     convolutions: int = 0
     """In one forward pass."""
     convolutions_in_kernels: int = 0
+    fallbacks_run_in: str = "PyTorch"
 
     @property
     def measured_seconds(self) -> float:
@@ -106,7 +107,9 @@ class Report:
         if small := [kernel for kernel in self.kernels if kernel.measured_seconds < least]:
             sums = sum(k.predicted_seconds for k in small), sum(k.measured_seconds for k in small)
             kernels.add_row(f"{len(small)} smaller kernels", "", *map(_ms, sums))
-        fallbacks = Table("Left to PyTorch", "Calls", "Measured", "Reason", box=box.SIMPLE_HEAD, pad_edge=False)
+        fallbacks = Table(
+            f"Left to {self.fallbacks_run_in}", "Calls", "Measured", "Reason", box=box.SIMPLE_HEAD, pad_edge=False
+        )
         for (op, reason), (calls, seconds) in self._grouped_fallbacks().items():
             fallbacks.add_row(Text(op), str(calls), _ms(seconds), Text(printable_lines(reason)))
         summary = Text(printable_lines("\n".join(f"{name}: {value}" for name, value in self._summary().items())))
@@ -132,7 +135,7 @@ class Report:
             "Kernels": f"{_ms(measured)}, predicted {_ms(predicted)} from {source}",
             "In our kernels": f"{self.convolutions_in_kernels} of {self.convolutions} convolutions, "
             f"{measured / (self.measured_seconds or 1):.0%} of the time",
-            "Left to PyTorch": _ms(sum(fallback.measured_seconds for fallback in self.fallbacks)),
+            f"Left to {self.fallbacks_run_in}": _ms(sum(fallback.measured_seconds for fallback in self.fallbacks)),
             "Not captured": _ms(self.uncaptured_seconds),
             "Peak memory": f"{self.peak_bytes / 1e6:.1f} MB",
             "Ceilings": f"{self.peak_flops_per_second / 1e9:.0f} GFLOP/s, {self.peak_bytes_per_second / 1e9:.0f} GB/s",

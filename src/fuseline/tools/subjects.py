@@ -12,12 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fuseline.tools.names import SubjectError
 from fuseline.tools.running import results_of
 from fuseline.tools.workloads import WORKLOADS
-
-
-class SubjectError(ValueError):
-    """The user named a model or an input that cannot be measured."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,6 @@ def _distance_from_one(output: Any) -> Tensor:
     return torch.stack([(result - 1).square().mean() for result in results_of(output)]).sum()
 
 
-def parse_shape(text: str) -> tuple[int, ...]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise SubjectError(f"{text!r} is not a shape; give positive sizes with commas, as in 4,1,32,32,32")
-    return tuple(map(int, parts))
-
-
 def build_model(name: str) -> nn.Module:
     if name in WORKLOADS:
         return WORKLOADS[name].build()
@@ -72,7 +62,7 @@ def build_model(name: str) -> nn.Module:
     if not source or not attribute:
         raise SubjectError(
             f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}, "
-            "or name your own model as module:callable or file.py:callable"
+            "or name your own model as its file, module:callable or file.py:callable"
         )
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
+from fuseline import process
 
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 """Yields the items while it shows progress under a description."""
@@ -15,7 +15,7 @@ Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 def clock() -> float:
     """Seconds, read once the GPU, if one is in use, has caught up."""
-    if torch.cuda.is_initialized():
+    if (torch := process.pytorch()) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
@@ -40,7 +40,8 @@ def favour_peers() -> None:
 
     Call it before PyTorch starts its threads, which inherit the floating-point mode.
     """
-    torch.set_flush_denormal(True)
+    if torch := process.pytorch():
+        torch.set_flush_denormal(True)
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings = -1, -4
         library = ctypes.CDLL(None)

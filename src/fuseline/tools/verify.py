@@ -1,30 +1,21 @@
-"""Checks a compiled model against float64, beside eager PyTorch's own error."""
+"""Checks a model against float64, beside the error that plain float32 has."""
 
 import io
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
+import numpy
 from rich import box
 from rich.console import Console, Group
 from rich.table import Column, Table
 from rich.text import Text
-from torch import Tensor, nn
 
-from fuseline.frontends.pytorch import torch_internals
-from fuseline.frontends.pytorch.in_place import compile, is_frozen, uncompile
-from fuseline.ir.graph import Value
-from fuseline.ir.printer import describe
-from fuseline.ir.program import Launch
-from fuseline.runtime.runner import Event, observing
-from fuseline.tools.coverage import count_convolutions
-from fuseline.tools.reference import FollowKinks, InFloat64, RecordKinks
-from fuseline.tools.replay import Replay
-from fuseline.tools.running import device_of, fresh, keeping_random_state, options_on, plain_copy, results_of
+from fuseline.frontends.loaded import LoadedModel
+from fuseline.runtime.arrays import Array
+from fuseline.runtime.runner import recording
+from fuseline.tools.coverage import convolutions_in
+from fuseline.tools.loaded import as_loaded, inputs_for
 
 # A tensor passes within this error, or within this many times eager's own.
 TOLERANCE, EAGER_FACTOR = 1e-4, 10
@@ -70,7 +61,7 @@ class Verification:
         )
         for c in self.comparisons:
             table.add_row(Text(c.name), f"{c.error:.1e}", f"{c.eager_error:.1e}", "" if c.passed else "FAILED")
-        cause = self.first_difference or "none; each kernel agrees with its operands, so look between them"
+        cause = self.first_difference or "none was found; look between the kernels"
         text = io.StringIO()
         verdict = Text("Passed." if self.passed else f"Failed. First kernel that differs: {cause}")
         share = Text(f"{self.convolutions_in_kernels} of {self.convolutions} convolutions ran in Fuseline's kernels.")
@@ -78,106 +69,52 @@ class Verification:
         return text.getvalue()
 
 
-def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
+def verify(model: Any, /, *inputs: Any, **keywords: Any) -> Verification:
     """Compares the compiled model's outputs and buffers with float64, and in training mode its gradients.
 
-    It runs copies, so the model and the random state stay as they are. Convolution in float64 is slow and takes
-    much memory, so prefer a small input.
+    It takes a module, a loaded model or a model's file. It runs copies, so a module and the random state stay as they
+    are. Convolution in float64 is slow and takes much memory, so prefer a small input.
     """
+    if loaded := as_loaded(model, "verify"):
+        return _verify_loaded(loaded, inputs_for(loaded, inputs, keywords))
+    from fuseline.tools.verify_module import verify_module
 
-    def run(prepare: Callable[[nn.Module], nn.Module], context: AbstractContextManager[Any]) -> dict[str, Tensor]:
-        twin, wide = prepare(plain_copy(model, "verify")), prepare is nn.Module.double
-        arguments, named = fresh((inputs, keywords), torch.float64 if wide else None)
-        with keeping_random_state(device_of(model, (inputs, keywords))), torch.set_grad_enabled(model.training):
-            return _step(twin, arguments, named, context, wide)
+    return verify_module(model, inputs, keywords)
 
-    compiled = partial(compile, freeze=is_frozen(model))
-    eager = run(uncompile, nullcontext())
-    if "output 0" not in eager:
-        raise ValueError(
-            f"verify: this {type(model).__name__} returns no floating-point tensor; verify a part that does"
-        )
-    exact = run(nn.Module.double, nullcontext())
-    errors, twin = [], compiled(plain_copy(model, "verify"))
-    ours = run(lambda _: twin, nullcontext())
-    with keeping_random_state(device_of(model, (inputs, keywords))), torch.set_grad_enabled(model.training):
-        ours = {name: tensor.detach().clone() for name, tensor in ours.items()}
-        counts = count_convolutions(twin, inputs, keywords)
-    for prepare, results in ((compiled, ours), (uncompile, eager)):
-        wanted = exact
-        if any(name.startswith("gradient") for name in exact):
-            with torch_internals.plain_operators() if prepare is uncompile else nullcontext():
-                run(prepare, kinks := RecordKinks())
-            aligned = run(nn.Module.double, FollowKinks(kinks.inputs))
-            wanted = exact | {name: tensor for name, tensor in aligned.items() if name.startswith("gradient")}
-        errors.append(_errors(results, wanted))
-    comparisons = [Comparison(name, errors[0][name], errors[1][name]) for name in exact]
+
+def _verify_loaded(model: LoadedModel, arrays: list[Array]) -> Verification:
+    with recording() as events:
+        ours = model.compute(arrays)
+    plain, exact = (model.compute_plainly(arrays, wide) for wide in (False, True))
+    comparisons = [
+        Comparison(f"output {index}", relative_error(result, wanted), relative_error(other, wanted))
+        for index, (result, other, wanted) in enumerate(zip(ours, plain, exact, strict=True))
+        if isinstance(wanted, numpy.ndarray) and wanted.dtype.kind in "biuf"
+    ]
+    if not comparisons:
+        raise ValueError(f"verify: {model.name} returns no array of numbers")
+    require_reference(comparisons)
+    return Verification(comparisons, None, *convolutions_in(events))
+
+
+def require_reference(comparisons: list[Comparison]) -> None:
     for c in comparisons:
         if c.name.startswith("output") and c.eager_error > UNRELATED:
             raise ValueError(
-                f"verify: even in eager PyTorch, {c.name} is {c.eager_error:.1e} from float64, so there is nothing "
+                f"verify: even without Fuseline, {c.name} is {c.eager_error:.1e} from float64, so there is nothing "
                 "to judge by; switch off what is random or unstable in the model, for instance with eval()"
             )
-    if all(comparison.passed for comparison in comparisons):
-        return Verification(comparisons, None, *counts)
-
-    replay, suspects = Replay(options_on(device_of(model, (inputs, keywords))).machine.target.lanes), list[str]()
-
-    def check(event: Event, tensors: Mapping[Value, Tensor]) -> None:
-        if isinstance(launch := event.instruction, Launch) and not suspects:
-            error = max((relative_error(*pair) for pair in replay.pairs(launch, tensors)), default=0.0)
-            if error > TOLERANCE:
-                layers = ", ".join(dict.fromkeys(origin.layer for origin in launch.origins if origin.layer))
-                suspects.append(f"{describe(launch)}, of layers [{layers}], is off by {error:.1e}")
-
-    with observing(check):
-        run(compiled, nullcontext())
-    return Verification(comparisons, suspects[0] if suspects else None, *counts)
 
 
-def _errors(results: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:
-    sizes = {name: float(t.nan_to_num(0, 0, 0).norm()) for name, t in wanted.items() if name.startswith("gradient")}
-    largest = max(sizes.values(), default=0.0)
-    errors = {}
-    for name, reference in wanted.items():
-        result = results.get(name, torch.zeros_like(reference))
-        # A true gradient of zero, as of a bias before a norm, is only rounding error in float64 too.
-        vanishes = name in sizes and sizes[name] < 1e-11 * largest
-        errors[name] = float(result.norm()) / largest if vanishes else relative_error(result, reference)
-    return errors
-
-
-def relative_error(result: Tensor, reference: Tensor) -> float:
+def relative_error(result: Any, reference: Any) -> float:
     """NaNs and infinities count as right where the reference has the same, and as infinitely wrong elsewhere."""
     if result.shape != reference.shape:
         return math.inf
-    result, reference = result.detach().double(), reference.detach().double()
-    same = (result == reference) | (result.isnan() & reference.isnan())
-    difference = float(torch.where(same, 0, result - reference).norm())
-    size = float(reference.nan_to_num(0, 0, 0).norm())
+    result, reference = (
+        x.astype(float) if isinstance(x, numpy.ndarray) else x.double().numpy(force=True) for x in (result, reference)
+    )
+    same = (result == reference) | (numpy.isnan(result) & numpy.isnan(reference))
+    with numpy.errstate(all="ignore"):
+        difference = math.sqrt(numpy.square(numpy.where(same, 0, result - reference)).sum())
+        size = math.sqrt(numpy.square(numpy.nan_to_num(reference, nan=0, posinf=0, neginf=0)).sum())
     return 0.0 if difference == 0 else difference / size if size and math.isfinite(difference) else math.inf
-
-
-def _step(
-    model: nn.Module,
-    inputs: tuple[Any, ...],
-    keywords: dict[str, Any],
-    context: AbstractContextManager[Any],
-    wide: bool,
-) -> dict[str, Tensor]:
-    with context, InFloat64() if wide else nullcontext():
-        outputs = results_of(model(*inputs, **keywords))
-    results = {f"output {index}": output for index, output in enumerate(outputs)}
-    if not isinstance(context, RecordKinks) and (roots := [output for output in outputs if output.requires_grad]):
-        generator = torch.Generator().manual_seed(0)
-        model.zero_grad()
-        torch.autograd.backward(
-            roots, [torch.randn(r.shape, generator=generator, dtype=torch.float32, device="cpu").to(r) for r in roots]
-        )
-        leaves = [*model.named_parameters(), *((f"input {i}", x) for i, x in enumerate(results_of((inputs, keywords))))]
-        results |= {
-            f"gradient of {name}": leaf.grad.to_dense()
-            for name, leaf in leaves
-            if leaf.is_leaf and leaf.grad is not None
-        }
-    return results | {f"buffer {name}": buffer for name, buffer in model.named_buffers()}

@@ -16,6 +16,7 @@ from torch import fx, nn
 from torch.overrides import handle_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fuseline import progress
 from fuseline.frontends.pytorch import interrupts, notices, torch_internals
 from fuseline.frontends.pytorch.backend import backend
 from fuseline.frontends.pytorch.driver import has_no_kernels_at_all
@@ -200,7 +201,7 @@ def _tracer(freeze: bool, _has_global_hooks: bool) -> Callable[..., Any]:
 @contextmanager
 def _attempting(attempt: torch_internals.Attempt) -> Iterator[None]:
     interrupts.raise_if_lost()
-    with interrupts.held():
+    with interrupts.held(), progress.waiting("tracing the model"):
         yield
     code, outermost = attempt.code, _outermost.get()
     if attempt.reached_limit and outermost:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fuseline import progress
 from fuseline.frontends.pytorch import calls, torch_internals
 from fuseline.settings import read_settings
 
@@ -64,7 +65,8 @@ def compile(model: Model, *, freeze: bool = False) -> Model:
         )
         _bind(model, _Role(freeze, is_part=False))
         return model
-    torch_internals.load_tracer()
+    with progress.waiting("importing PyTorch's tracer"):
+        torch_internals.load_tracer()
     _bind(model, _Role(freeze, is_part=False))
     for part in _parts(model):
         _bind(part, _Role(freeze, is_part=True))

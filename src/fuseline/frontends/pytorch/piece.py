@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from fuseline import progress
 from fuseline.cache import remembered
 from fuseline.frontends.pytorch import notices, torch_internals
 from fuseline.frontends.pytorch.derivatives import Operator, differentiable
@@ -43,7 +44,8 @@ class Piece:
 
     def _compile(self, arguments: Sequence[Any]) -> Callable[..., Any]:
         try:
-            return _Variant(self._module, arguments, self._frozen)
+            with progress.waiting("tracing the operators"):
+                return _Variant(self._module, arguments, self._frozen)
         except DeclinedError as declined:
             if not isinstance(declined, ChoiceError):
                 notices.tell(str(declined))

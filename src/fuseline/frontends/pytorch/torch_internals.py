@@ -125,6 +125,13 @@ def _set(table: dict[Any, Any], entries: dict[Any, Any]) -> Iterator[None]:
         table.update(before)
 
 
+def trace_without_data(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> fx.GraphModule:
+    """Its ATen operators, as they are before any is broken up. The tensors that it closes over become attributes."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True, pre_dispatch=True)(*examples)
+
+
 def was_written(traced: torch.Tensor) -> bool:
     """Of an argument of the function that AOTAutograd is tracing."""
     from torch._functorch._aot_autograd.functional_utils import has_data_mutation

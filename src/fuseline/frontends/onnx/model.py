@@ -1,0 +1,94 @@
+"""An ONNX file as a loaded model."""
+
+import os
+import threading
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fuseline import process, progress
+from fuseline.cache import remembered
+from fuseline.frontends.loaded import LoadedModel
+from fuseline.frontends.onnx.files import Contents, Files
+from fuseline.frontends.onnx.variant import Recipe, Variant
+from fuseline.perf.machine import default_threads
+from fuseline.runtime.arrays import Array
+from fuseline.settings import read_settings
+
+# Each holds packed weights of its own. One that was dropped comes back from the disk in a fraction of a second.
+MOST_VARIANTS = 8
+SLOW_SHARE = 0.1
+
+
+class OnnxModel(LoadedModel):
+    fallbacks_run_in = "onnx"
+
+    def __init__(self, content: bytes, path: Path | None, threads: int | None) -> None:
+        name, self._files = path.name if path else "the model", Files(content)
+
+        def describe() -> Contents:
+            from fuseline.frontends.onnx import reading
+
+            return reading.describe(content, str(path or "what was given"))
+
+        self._contents = remembered(("contents", self._files.digests), describe)
+        for location, length in self._contents.external.items():
+            self._files.add_external(path, location, length)
+        super().__init__(name, self._contents.inputs, self._contents.outputs, threads)
+        self._variants: OrderedDict[Hashable, tuple[Variant, list[float]]] = OrderedDict()
+        self._locks: dict[int, threading.Lock] = {}
+        self._has_warned = False
+
+    def compute(self, arrays: Sequence[Array]) -> list[Any]:
+        variant, total = self._variant(arrays)
+        start = time.perf_counter()
+        results = variant(arrays)
+        total[0] += time.perf_counter() - start
+        slow = variant.frontend.seconds
+        if slow and not self._has_warned and (share := slow.total() / total[0]) > SLOW_SHARE:
+            self._has_warned = True
+            warnings.warn(
+                f"{self.name} spends {min(share, 1):.0%} of its time in operators that Fuseline leaves to onnx's "
+                f"reference implementation, above all {', '.join(name for name, _ in slow.most_common(3))}. "
+                "fuseline.explain says why.",
+                stacklevel=3,
+            )
+        return results
+
+    def compute_plainly(self, arrays: Sequence[Array], wide: bool) -> list[Any]:
+        from fuseline.frontends.onnx import planning
+
+        return planning.evaluate(self.name, self._files, self._contents, arrays, wide)
+
+    def _variant(self, arrays: Sequence[Array]) -> tuple[Variant, list[float]]:
+        """With the seconds that its calls have taken."""
+        key = self._threads or default_threads(), *((x.shape, x.dtype.name) for x in arrays)
+        # A forked child must not wait for a thread of its parent's.
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if key not in self._variants:
+                with progress.waiting(f"compiling {self.name}"):
+                    self._variants[key] = self._prepare(arrays, key), [0.0]
+                if len(self._variants) > MOST_VARIANTS:
+                    self._variants.popitem(last=False)
+            self._variants.move_to_end(key)
+            return self._variants[key]
+
+    def _prepare(self, arrays: Sequence[Array], signature: Hashable) -> Variant:
+        options, settings = self.options(), read_settings()
+        what = f"{self.name} on inputs of shape {', '.join(str(x.shape) for x in arrays)}"
+        process.require_memory(input_bytes := sum(x.nbytes for x in arrays), what)
+
+        def plan() -> Recipe:
+            from fuseline.frontends.onnx import planning
+
+            try:
+                return planning.plan(self.name, self._files, self._contents, arrays, options)
+            except MemoryError as error:
+                raise MemoryError(f"{what}: {error}") from None
+
+        recipe = plan() if settings.debug else remembered((self._files.digests, signature, options, settings.off), plan)
+        process.require_memory(input_bytes + recipe.peak_bytes, what)
+        return Variant(recipe, self._files, options.machine)

@@ -1,0 +1,87 @@
+"""Races a model file: ONNX against the other runtimes, and PyTorch's formats against PyTorch."""
+
+import os
+import statistics
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy
+
+from fuseline.frontends.loaded import LoadedModel
+from fuseline.frontends.onnx.model import OnnxModel
+from fuseline.ir.program import Fallback, Launch
+from fuseline.loading import load
+from fuseline.runtime.arrays import Array
+from fuseline.tools.explain import timed_call
+from fuseline.tools.loaded import random_inputs
+from fuseline.tools.names import EAGER, OURS, SubjectError
+from fuseline.tools.outcomes import OUTPUT_TOLERANCE, Footprint, Outcome, in_own_process, reason_for, resident_bytes
+from fuseline.tools.runtimes import RUNTIMES
+from fuseline.tools.timing import clock, favour_peers, race
+from fuseline.tools.verify import relative_error
+
+
+@dataclass(frozen=True)
+class FileHeat:
+    path: str
+    shapes: Sequence[Sequence[int]]
+    threads: int | None
+
+    def open(self) -> tuple[LoadedModel, list[Array]]:
+        model = load(self.path, self.threads)
+        return model, random_inputs(model, self.shapes)
+
+
+def bench_file(heat: FileHeat, peers: Sequence[str], rounds: int, footprints: bool) -> Outcome:
+    try:
+        outcome = in_own_process(_race, heat, peers, rounds)
+    except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise SubjectError(str(error)) from error
+    if not footprints or OURS not in outcome.seconds:
+        return outcome
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm = (in_own_process(_footprint, heat, cache) for _ in range(2))
+    return replace(outcome, footprints={OURS: cold}, warm_first_step_seconds=warm.first_step_seconds)
+
+
+def _race(heat: FileHeat, peers: Sequence[str], rounds: int) -> Outcome:
+    model, arrays = heat.open()
+    favour_peers()
+    threads, ours = model.options().machine.threads, model.compute(arrays)
+    starts: dict[str, Callable[[], Any]] = {EAGER: lambda: partial(model.compute_plainly, wide=False)}
+    if isinstance(model, OnnxModel):
+        starts = {name: partial(start, heat.path, threads) for name, start in RUNTIMES.items()}
+    entries, absent = {OURS: partial(model.compute, arrays)}, {}
+    for name in (name for name in starts if name in peers):
+        try:
+            entries[name] = partial(starts[name](), arrays)
+            pairs = list(zip(ours, entries[name](), strict=True))
+        except Exception as error:
+            entries.pop(name, None)
+            absent[name] = reason_for(error)
+            continue
+        # A class that is chosen from nearly equal scores may differ.
+        errors = [relative_error(*pair) for pair in pairs if numpy.asarray(pair[1]).dtype.kind == "f"]
+        if (worst := max(errors, default=0)) > OUTPUT_TOLERANCE:
+            entries.pop(OURS, None)
+            absent[OURS] = f"its outputs differ from {name}'s by {worst:.1e}"
+    seconds, calls = race(entries, range(rounds)), [timed_call(model, arrays) for _ in range(3)]
+    share = statistics.median(
+        1 - sum(e.seconds for e in events if isinstance(e.instruction, Launch)) / total for total, events in calls
+    )
+    fallbacks = Counter(e.instruction.operation.name for e in calls[-1][1] if isinstance(e.instruction, Fallback))
+    return Outcome(heat.path, "inference", "cpu", threads, seconds, absent, dict(fallbacks), share, {})
+
+
+def _footprint(heat: FileHeat, cache: str) -> Footprint:
+    """Reading the file counts towards the first step."""
+    os.environ["FUSELINE_CACHE"] = cache
+    idle, start = resident_bytes("VmRSS"), clock()
+    model, arrays = heat.open()
+    model.compute(arrays)
+    first, peak = clock() - start, resident_bytes("VmHWM")
+    return Footprint(first, None if peak is None or idle is None else peak - idle)
