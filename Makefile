@@ -31,16 +31,19 @@ pins: .venv/installed-dev
 
 bench: .venv/installed-peers
 	$(BIN)/fuseline bench
+	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/fused_batch_norm.py
 
 # Installs nothing: it takes the machine's own PyTorch, Triton, pytest, pytest-xdist and Hypothesis.
 gpu:
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
+# An editable install compiles no bytecode, and where Python may write none, every start would pay for that.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fuseline needs Python 3.11 or newer; name one as in: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv/installed-dev: .venv/installed
@@ -49,6 +52,6 @@ gpu:
 
 # Without its dependencies, OpenVINO comes without its telemetry package.
 .venv/installed-peers: .venv/installed
-	$(INSTALL) onnx onnxruntime
+	$(INSTALL) onnxruntime
 	$(INSTALL) --no-deps openvino
 	touch $@

@@ -13,6 +13,7 @@ import pytest
 
 from fuseline import cache
 from fuseline.cache import cached
+from fuseline.codegen.cpu import jit
 from fuseline.ir.graph import AxisMap, Constant, Statistic
 from fuseline.ir.kernels import Merge
 from fuseline.perf.machine import TARGETS
@@ -142,17 +143,17 @@ def test_many_processes_write_read_and_evict_at_once(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("changed", ["features", "llvm_version", "VERSION", "_SOURCES"])
 def test_code_is_not_shared_with_other_cpu_features_versions_or_sources(tmp_path, monkeypatch, changed):
-    monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
     kernel, cpu = (
         Merge(Statistic.MOMENTS, 1, 8, 1, 1, result_strides=((0, 1),) * Statistic.MOMENTS.results),
-        kernels.host(),
+        jit.Host(*kernels.host()),
     )
-    kernels.CompiledKernel(kernel, TARGETS["avx2"])
+    monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))
+    kernels.CompiledKernel(kernel, TARGETS["avx2"]).generate()
     if changed.isupper():
         monkeypatch.setattr(cache, changed, "0")
     else:
-        monkeypatch.setattr(kernels, "host", lambda: replace(cpu, **{changed: getattr(cpu, changed) * 0}))
-    kernels.CompiledKernel(kernel, TARGETS["avx2"])
+        monkeypatch.setattr(kernels, "host", lambda: tuple(cpu._replace(**{changed: getattr(cpu, changed) * 0})))
+    kernels.CompiledKernel(kernel, TARGETS["avx2"]).generate()
     assert len(list(tmp_path.rglob("*.kernel"))) == 2
 
 

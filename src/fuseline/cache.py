@@ -11,9 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fuseline.files import PARTIAL, write_atomically
 from fuseline.settings import read_settings
 from fuseline.version import VERSION
 
@@ -43,13 +42,30 @@ _SOURCES = _digest_of_sources()
 
 def remembered(key: object, build: Callable[[], Result]) -> Result:
     """For a result of our planning or code generation, which `key` settles. Both must be plain data."""
+    result: Result = pickle.loads(cached(_directory(), _name(key), lambda: pickle.dumps(build())))
+    return result
+
+
+def recalled(key: object) -> Any:
+    """What `remembered` has kept, or None."""
+    entry = None if _is_open_to_others(directory := _directory()) else _read(_path(directory, _name(key)))
+    return entry and pickle.loads(entry)
+
+
+def _directory() -> Path:
+    return read_settings().cache_directory / "kernels"
+
+
+def _name(key: object) -> str:
     pickler = pickle.Pickler(description := io.BytesIO())
     # Without its memo, equal keys give equal bytes, whichever of their parts are one object.
     pickler.fast = True
     pickler.dump((VERSION, _SOURCES, key))
-    directory, name = read_settings().cache_directory / "kernels", hashlib.sha256(description.getvalue()).hexdigest()
-    result: Result = pickle.loads(cached(directory, name, lambda: pickle.dumps(build())))
-    return result
+    return hashlib.sha256(description.getvalue()).hexdigest()
+
+
+def _path(directory: Path, key: str) -> Path:
+    return directory / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
 
 
 def cached(directory: Path, key: str, build: Callable[[], bytes]) -> bytes:
@@ -57,7 +73,7 @@ def cached(directory: Path, key: str, build: Callable[[], bytes]) -> bytes:
     if _is_open_to_others(directory):
         _warn_of_open_folder(directory)
         return build()
-    path = directory / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
+    path = _path(directory, key)
     if (code := _read(path)) is None:
         code = build()
         # One entry must not push out all others.
@@ -107,6 +123,9 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, entry: bytes) -> None:
+    # A warm start writes nothing, and is spared this import.
+    from fuseline.files import write_atomically
+
     left = _room_left.get(path.parent, 0)
     if left < len(entry):
         left = max(int(MOST_BYTES * ROOM), len(entry))
@@ -117,6 +136,8 @@ def _write(path: Path, entry: bytes) -> None:
 
 def _trim(directory: Path, kept_bytes: int) -> None:
     """Takes no lock: any file may vanish meanwhile, and a process that loses an entry builds it again."""
+    from fuseline.files import PARTIAL
+
     entries = []
     for path in directory.glob("*"):
         with suppress(OSError):

@@ -9,7 +9,7 @@ import numpy
 
 from fuseline import process
 from fuseline.perf.machine import current_machine
-from fuseline.plan.planner import Options, options_for
+from fuseline.plan.options import Options, options_for
 from fuseline.runtime.arrays import Array
 
 _ONNX_NAMES = {"float32": "float", "float64": "double", "object": "string"}

@@ -22,7 +22,8 @@ from fuseline.ir.builder import Builder
 from fuseline.ir.graph import CHANNEL, External, Shape, Statistic, Value
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
 from fuseline.perf.machine import Machine
-from fuseline.plan.planner import Options, plan_graph
+from fuseline.plan.options import Options
+from fuseline.plan.planner import plan_graph
 
 
 class _Described(NamedTuple):

@@ -1,12 +1,12 @@
-"""What each instruction of a program asks of the machine, and how much memory a run of them needs."""
+"""What each instruction of a program asks of the machine."""
 
-from collections.abc import Iterable, Sequence
 from itertools import compress
 from math import prod
 
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, Value
+from fuseline.ir.graph import BATCH, CHANNEL, DEPTH
 from fuseline.ir.kernels import ANCHOR, Apply, Body, Correlate, CorrelateGradient, Merge, Pool, Remap, Sweep
 from fuseline.ir.layout import ceil_divide
+from fuseline.ir.memory import total_bytes
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.perf.convolution import convolution_flops, convolution_work, field_bytes, overflow
 from fuseline.perf.machine import Machine
@@ -133,28 +133,3 @@ def _gathered(body: Body, vector_axis: int) -> float:
         apart = sum(s[vector_axis] > 1 and (s[BATCH] > 0 or any(s[DEPTH:])) for s in strides)
         total += apart * (segment.stop - segment.start)
     return total / body[-1].stop
-
-
-def peak_bytes(instructions: Sequence[Instruction]) -> int:
-    """The most that the tensors made by these instructions hold at once. What none of them reads is a result."""
-    owners: dict[Value, Value] = {}
-    last_read: dict[Value, int] = {}
-    for index, instruction in enumerate(instructions):
-        sources = [owners.get(value, value) for value in instruction.inputs]
-        if isinstance(instruction, Fallback) and instruction.operation.is_view:
-            owners.update(dict.fromkeys(instruction.outputs, sources[0]))
-            # Unless something reads the view, it is a result, and keeps its owner alive.
-            last_read.pop(sources[0], None)
-        else:
-            last_read.update(dict.fromkeys(sources, index))
-    live: set[Value] = set()
-    peak = 0
-    for index, instruction in enumerate(instructions):
-        live.update(value for value in instruction.outputs if value not in owners)
-        peak = max(peak, total_bytes(live))
-        live = {value for value in live if last_read.get(value) != index}
-    return peak
-
-
-def total_bytes(values: Iterable[Value]) -> int:
-    return sum(value.elements * value.dtype.itemsize for value in values)

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,8 +9,8 @@ from pathlib import Path
 from fuseline import process
 from fuseline.ir.dtypes import FLOAT32, DType
 from fuseline.ir.graph import FIELD_DTYPES
+from fuseline.perf.processor import description, vector_unit
 from fuseline.perf.profile import BUILT_IN, Profile, load_profile
-from fuseline.perf.vectors import vector_unit
 from fuseline.settings import read_settings
 
 CPU = "cpu"
@@ -89,10 +88,8 @@ def _cores(_process: int) -> int:
 @cache
 def identity() -> str:
     """Tells one kind of machine from another, since a home folder may be shared between several."""
-    information = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", information.read_text()) if information.exists() else None
     caches = "/".join(str(size >> 10) for size in cache_bytes())
-    return f"{found[1] if found else platform.processor()}, {host_target().name}, {caches} KB"
+    return f"{description().get('model name') or platform.processor()}, {host_target().name}, {caches} KB"
 
 
 def target_named(name: str) -> Target:

@@ -8,8 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fuseline.files import write_atomically
-from fuseline.perf.vectors import vector_unit
+from fuseline.perf.processor import vector_unit
 from fuseline.perf.work import Work
 
 FORMAT = 1
@@ -123,6 +122,8 @@ def with_free_packing(profile: Profile) -> Profile:
 
 
 def save_profile(profile: Profile, path: Path, identity: str) -> None:
+    from fuseline.files import write_atomically
+
     content = {
         "format": FORMAT,
         "machine": identity,

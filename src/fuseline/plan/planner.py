@@ -1,7 +1,6 @@
 """From a graph to a plan, as one visible list of passes."""
 
 import sys
-from dataclasses import dataclass, replace
 from functools import partial
 
 from fuseline import progress
@@ -11,11 +10,11 @@ from fuseline.ir.printer import format_graph, format_program
 from fuseline.ir.program import Instruction, Plan, Program
 from fuseline.ir.verifier import verify_graph
 from fuseline.perf.machine import Machine
-from fuseline.perf.profile import with_free_packing
 from fuseline.perf.schedule import Scheduler, choose_schedule
 from fuseline.plan.fusion import fuse
 from fuseline.plan.instructions import write_instructions
 from fuseline.plan.layout import choose_layout
+from fuseline.plan.options import Options
 from fuseline.plan.pruning import gradient_sources
 from fuseline.plan.simplify import (
     copy_volatile_vectors,
@@ -25,22 +24,6 @@ from fuseline.plan.simplify import (
 )
 from fuseline.plan.storage import choose_stored
 from fuseline.settings import Debug, read_settings
-
-
-@dataclass(frozen=True)
-class Options:
-    """All that shapes a plan, beside its graph."""
-
-    machine: Machine
-    winograd: bool
-    force: bool
-
-
-def options_for(machine: Machine, frozen: bool) -> Options:
-    settings = read_settings()
-    if frozen:
-        machine = replace(machine, profile=with_free_packing(machine.profile))
-    return Options(machine, winograd=not settings.direct, force=settings.force)
 
 
 def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler) -> Plan:

@@ -9,16 +9,17 @@ import numpy
 
 from fuseline.frontends.loaded import LoadedModel
 from fuseline.ir.kernels import CorrelateGradient, Pack, Tiled, Unpack
+from fuseline.ir.memory import peak_bytes
 from fuseline.ir.printer import algorithm_name, kind_of
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import bound, seconds
-from fuseline.perf.demands import demand_in_run, peak_bytes
+from fuseline.perf.demands import demand_in_run
 from fuseline.perf.fitting import utilization
 from fuseline.perf.machine import Machine, default_threads
 from fuseline.perf.profile import BUILT_IN, Ceilings
 from fuseline.perf.schedule import rank_schedules
-from fuseline.plan.planner import Options
+from fuseline.plan.options import Options
 from fuseline.runtime.arrays import Array
 from fuseline.runtime.runner import Event, recording
 from fuseline.tools.coverage import convolutions_in
@@ -66,7 +67,9 @@ def timed_call(model: LoadedModel, arrays: list[Array]) -> tuple[float, list[Eve
 def _numpy_ceilings(_: Machine) -> Ceilings:
     """NumPy multiplies matrices on all cores, and adds on one."""
     matrix, stream = numpy.ones((1280, 1280), numpy.float32), numpy.ones((2, 1 << 24), numpy.float32)
-    times = race({"product": lambda: matrix @ matrix, "sum": lambda: numpy.add(stream[0], stream[1], out=stream[0])}, range(5))
+    times = race(
+        {"product": lambda: matrix @ matrix, "sum": lambda: numpy.add(stream[0], stream[1], out=stream[0])}, range(5)
+    )
     return Ceilings(2 * len(matrix) ** 3 / times["product"] / default_threads(), 3 * stream[0].nbytes / times["sum"])
 
 

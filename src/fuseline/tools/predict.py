@@ -9,8 +9,9 @@ from torch import nn
 from fuseline.frontends.pytorch.driver import current_options
 from fuseline.frontends.pytorch.in_place import is_frozen
 from fuseline.frontends.pytorch.shapes_only import capture_graph
+from fuseline.ir.memory import peak_bytes
 from fuseline.perf.cost import seconds
-from fuseline.perf.demands import demand_in_run, peak_bytes
+from fuseline.perf.demands import demand_in_run
 from fuseline.plan.constants import split_off_constants
 from fuseline.plan.planner import plan_graph
 from fuseline.tools.running import plain_copy

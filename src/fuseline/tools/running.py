@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.driver import current_options, first_accelerator, why_no_kernels
 from fuseline.frontends.pytorch.in_place import uncompile
-from fuseline.plan.planner import Options
+from fuseline.plan.options import Options
 
 
 def plain_copy(model: nn.Module, caller: str) -> nn.Module:

@@ -13,7 +13,8 @@ from fuseline.codegen.cpu.jit import Host, compile_assembly
 from fuseline.frontends.pytorch.shapes_only import capture_graph
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.perf.machine import TARGETS, Machine
-from fuseline.plan.planner import Options, plan_graph
+from fuseline.plan.options import Options
+from fuseline.plan.planner import plan_graph
 
 pytestmark = pytest.mark.without_kernels
 HOSTS = {

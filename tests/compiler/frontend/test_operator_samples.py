@@ -9,8 +9,9 @@ import torch
 from support import Ran
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fuseline.frontends.pytorch.passes import compile_function
-from fuseline.frontends.pytorch.substitutions import Substituting
+from fuseline.frontends.pytorch.passes import Trace
+from fuseline.frontends.pytorch.recipes import start_passes
+from fuseline.frontends.pytorch.substitutions import SUBSTITUTES, Substituting
 from fuseline.runtime.runner import recording
 
 EVERY_SAMPLE, SAMPLES = bool(os.environ.get("FULL_SAMPLES")), 4
@@ -63,10 +64,14 @@ def compiled(function):
     """As `torch.compile` would have it, less the seconds that Dynamo takes."""
 
     def substituted(*tensors):
-        with Substituting():
+        with Substituting(SUBSTITUTES):
             return function(*tensors)
 
-    return lambda *tensors: compile_function(substituted, tensors)[0](*tensors)
+    def run(*tensors):
+        trace = Trace(substituted, tensors, frozen=False)
+        return trace.wrapping(*start_passes(trace.planned, False, trace.objects))(*tensors)
+
+    return run
 
 
 def distance(result, reference):

@@ -235,8 +235,8 @@ def test_a_loader_worker_compiles_although_it_was_forked_while_another_thread_di
         (torch._dynamo.output_graph.OutputGraph, "compile_subgraph", 2, False),
         (substitutions, "_has_kernels", 1, True),
         (substitutions, "_has_kernels", 2, False),
-        (code, "remembered", 1, False),
-        (pool, "empty", 1, False),
+        (code, "recalled", 1, False),
+        (pool, "lend", 1, False),
     ],
 )
 def test_ctrl_c_in_the_first_call_waits_only_for_the_tracer(x, module, name, presses, waits):
@@ -307,7 +307,7 @@ def test_empty_cache_frees_what_no_model_holds_and_nothing_else(monkeypatch):
     # The code that starts runs is loaded once, for good.
     pytorch_threads()
     loaded = weakref.WeakSet()
-    monkeypatch.setattr(code, "Executable", lambda text: loaded.add(made := jit.Executable(text)) or made)
+    monkeypatch.setattr(code, "Loaded", lambda image, load=code.Loaded: loaded.add(made := load(image)) or made)
     model, x = fuseline.compile(smooth()), torch.randn(4, 3, 64, 64)
     result = model(x).detach()
     expected, kernels, held = result.clone(), len(loaded), pool.held_bytes

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,7 +27,6 @@ _PROGRAM = """
 import pickle, runpy, sys
 sys.path[:], file = pickle.load(sys.stdin.buffer)
 jit = runpy.run_path(file)
-jit["host"]()
 while True:
     text, cpu = pickle.load(sys.stdin.buffer)
     pickle.dump(jit["compile_object"](text, jit["Host"](*cpu)), sys.stdout.buffer)
@@ -47,7 +45,7 @@ class _Helper:
         if self._has_failed:
             return None
         try:
-            requests: list[object] = [(text, astuple(cpu))]
+            requests: list[object] = [(text, tuple(cpu))]
             if self._process is None:
                 # Isolated, so that it runs nothing from the working folder, and no start-up hook that might print.
                 command, pipe = [sys.executable, "-I", "-S", "-c", _PROGRAM], subprocess.PIPE

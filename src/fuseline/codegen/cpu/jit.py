@@ -6,9 +6,8 @@ Helper processes run this file by itself. It imports nothing of Fuseline, so tha
 import os
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 ENTRY = "worker"
 
@@ -23,8 +22,7 @@ except Exception as error:
 _lock = threading.RLock()
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     triple: str
     cpu: str
     features: str
@@ -56,8 +54,11 @@ def host() -> Host:
 
 
 def _target_machine(cpu: Host) -> Any:
+    host()  # It starts LLVM, which a caller who has the answer from the cache has not.
     target = llvm.Target.from_triple(cpu.triple)
-    return target.create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True)
+    # There our own linker takes the code, which must then refer to its constants by their distance.
+    model = {"reloc": "pic", "codemodel": "small"} if cpu.architecture == "x86_64" and "linux" in cpu.triple else {}
+    return target.create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True, **model)
 
 
 def compile_object(text: str, cpu: Host) -> bytes:

@@ -9,6 +9,8 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from fuseline import process, progress
 from fuseline.cache import remembered
 from fuseline.frontends.loaded import LoadedModel
@@ -89,6 +91,7 @@ class OnnxModel(LoadedModel):
             except MemoryError as error:
                 raise MemoryError(f"{what}: {error}") from None
 
-        recipe = plan() if settings.debug else remembered((self._files.digests, signature, options, settings.off), plan)
+        key = self._files.digests, signature, options, settings.off, numpy.__version__
+        recipe = plan() if settings.debug else remembered(key, plan)
         process.require_memory(input_bytes + recipe.peak_bytes, what)
         return Variant(recipe, self._files, options.machine)

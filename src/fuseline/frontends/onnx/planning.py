@@ -12,9 +12,10 @@ from fuseline.frontends.onnx.reading import parse
 from fuseline.frontends.onnx.reference import type_of
 from fuseline.frontends.onnx.rules import RULES
 from fuseline.frontends.onnx.variant import Recipe
-from fuseline.perf.demands import peak_bytes
+from fuseline.ir.memory import peak_bytes
 from fuseline.plan.constants import split_off_constants
-from fuseline.plan.planner import Options, plan_graph
+from fuseline.plan.options import Options
+from fuseline.plan.planner import plan_graph
 from fuseline.runtime.arrays import Array
 from fuseline.settings import read_settings
 

@@ -17,7 +17,7 @@ from fuseline.ir.program import Plan, Program
 from fuseline.ir.verifier import verify_program
 from fuseline.perf.gpu import H100, STAND_INS, Card, describe_card
 from fuseline.perf.machine import Machine, current_machine
-from fuseline.plan.planner import Options, options_for
+from fuseline.plan.options import Options, options_for
 from fuseline.runtime import threads as thread_pools
 from fuseline.runtime.launch import CpuKernels
 from fuseline.runtime.runner import Runner

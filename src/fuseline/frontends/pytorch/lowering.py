@@ -16,7 +16,7 @@ from fuseline.ir.graph import RANK, External, Graph, Origin, Shape, Value, Windo
 from fuseline.ir.layout import as_field
 from fuseline.ir.normalization import Statistics
 from fuseline.ir.operators import DeclinedError
-from fuseline.plan.planner import Options
+from fuseline.plan.options import Options
 
 Deferred = Callable[[torch.Tensor], Value]
 """Makes a result that is no field, as a tensor like the example, if something asks for it."""

@@ -10,7 +10,7 @@ from fuseline.frontends.pytorch.lowering import Lowering
 from fuseline.frontends.pytorch.rules import RULES
 from fuseline.frontends.pytorch.substitutions import SUBSTITUTES, Substituting
 from fuseline.ir.graph import Graph, Shape
-from fuseline.plan.planner import Options
+from fuseline.plan.options import Options
 
 
 class _Captured(Exception):

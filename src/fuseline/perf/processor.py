@@ -1,0 +1,45 @@
+"""What this CPU is, found out without PyTorch or LLVM."""
+
+import platform
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+
+import numpy
+
+from fuseline.settings import read_settings
+
+# Each with the name of the same set of extensions before NumPy 2.4, and since.
+_X86 = {"avx512": {"AVX512_SKX", "X86_V4"}, "avx2": {"AVX2", "X86_V3"}}
+
+
+@cache
+def vector_unit() -> str:
+    """The name of a target. It is part of a profile's identity, so it must stay what PyTorch would say."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return "neon"
+    if (chosen := read_settings().pytorch_capability) in (*_X86, "default"):
+        return chosen if chosen in _X86 else "sse"
+    return next((name for name, marks in _X86.items() if marks.intersection(_extensions())), "sse")
+
+
+@cache
+def description() -> dict[str, str]:
+    """What Linux says of the first core; nothing on other systems."""
+    if not (information := Path("/proc/cpuinfo")).exists():
+        return {}
+    with information.open() as lines:
+        pairs = (line.partition(":") for line in takewhile(str.strip, lines))
+        return {name.strip(): value.removeprefix(" ").removesuffix("\n") for name, _, value in pairs}
+
+
+def fingerprint() -> tuple[object, ...] | None:
+    """All that LLVM's choice of instructions hangs on, where the system tells it."""
+    found = [description().get(name) for name in ("vendor_id", "cpu family", "model", "flags")]
+    # An emulator shows the real machine's description, but NumPy asks the CPU.
+    return (*found, platform.machine(), *_extensions()) if all(found) else None
+
+
+def _extensions() -> list[str]:
+    extensions = numpy.show_config(mode="dicts").get("SIMD Extensions", {})
+    return [*extensions.get("baseline", ()), *extensions.get("found", ())]

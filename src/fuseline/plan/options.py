@@ -1,0 +1,23 @@
+"""What a plan is made for."""
+
+from dataclasses import dataclass, replace
+
+from fuseline.perf.machine import Machine
+from fuseline.perf.profile import with_free_packing
+from fuseline.settings import read_settings
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that shapes a plan, beside its graph."""
+
+    machine: Machine
+    winograd: bool
+    force: bool
+
+
+def options_for(machine: Machine, frozen: bool) -> Options:
+    settings = read_settings()
+    if frozen:
+        machine = replace(machine, profile=with_free_packing(machine.profile))
+    return Options(machine, winograd=not settings.direct, force=settings.force)
