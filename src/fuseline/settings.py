@@ -2,10 +2,10 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 
 class Debug(IntEnum):
@@ -16,8 +16,7 @@ class Debug(IntEnum):
     CODE = 3
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     cache: str | None
     cuda: bool
     """Use our kernels for CUDA tensors."""

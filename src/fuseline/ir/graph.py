@@ -11,7 +11,7 @@ from enum import Enum
 from functools import cached_property
 from itertools import count
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from fuseline.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 
@@ -136,8 +136,7 @@ class Reduce:
     group: int = 1
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """A convolution's or a pooling's geometry along depth, height and width, in PyTorch's terms."""
 
     kernel: Shape
@@ -244,8 +243,7 @@ Anchor = Convolve | MaxPool | MaxPoolGradient | Resample | ReduceChannels
 Operation = Elementwise | Anchor | Reduce | WeightGradient | View | External
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """Where in the user's model a node comes from."""
 
     layer: str = ""

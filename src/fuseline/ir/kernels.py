@@ -6,6 +6,7 @@ tensors by argument position and take the batch size at run time, so equal layer
 
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from fuseline.ir.graph import AxisMap, Constant, Function, ReduceChannels, Resample, Shape, Statistic
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
@@ -21,8 +22,7 @@ GPU_TILE = 2048
 """Numbers of a field that a GPU's block of threads takes in one round."""
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """Addresses an argument by (sample, channel within the segment, depth, height, width)."""
 
     argument: int
@@ -34,13 +34,11 @@ class Access:
     """A store that would leave the caches before anything reads it, and so may as well pass them by."""
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     access: Access
 
 
-@dataclass(frozen=True)
-class Apply:
+class Apply(NamedTuple):
     function: Function
     operands: tuple[int, ...]
     """Positions of earlier steps."""
@@ -49,14 +47,12 @@ class Apply:
 Step = Load | Constant | Apply
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(NamedTuple):
     step: int
     access: Access
 
 
-@dataclass(frozen=True)
-class Accumulate:
+class Accumulate(NamedTuple):
     """Writes a box's share of a statistic to float64 [sample or run of samples][box][number][channel]."""
 
     step: int
@@ -65,8 +61,7 @@ class Accumulate:
     per_sample: bool
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """Straight-line code for a range of channels. A concatenation is what makes more than one."""
 
     start: int
@@ -124,8 +119,7 @@ class Merge:
         return (1 if self.over_batch else batch) * ceil_divide(self.channels // self.group, self.groups_per_task)
 
 
-@dataclass(frozen=True)
-class Filters:
+class Filters(NamedTuple):
     """The layout in which matrix products read weights and write their gradients.
 
     It is [group and column tile][position][taps of the direct axes][input channel][column], in the Winograd domain.

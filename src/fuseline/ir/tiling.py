@@ -6,7 +6,6 @@ part of a box whose sums stay in registers.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from math import prod
@@ -19,8 +18,7 @@ MOST_POINTS = 6
 """Of a piece's transformed tile. More lose too many digits in float32."""
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     """output[o] = sum over t of weight[t] * spread_input[o * stride + t * dilation - padding].
 
     The spread input has `spread - 1` zeros between neighbours, which makes this a transposed convolution.
@@ -40,8 +38,7 @@ class Axis:
         return (self.taps - 1) * self.dilation + 1
 
 
-@dataclass(frozen=True)
-class Convolution:
+class Convolution(NamedTuple):
     """A convolution without its batch size, which kernels take at run time."""
 
     input_channels: int
@@ -62,8 +59,7 @@ class Convolution:
         return inputs * self.output_channels * prod(axis.taps for axis in self.axes)
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     tile: Shape
     """Outputs of a Winograd tile along depth, height and width; 1 keeps an axis direct."""
     box: Shape
@@ -90,8 +86,7 @@ class Piece(NamedTuple):
     outputs: range
 
 
-@dataclass(frozen=True)
-class Cut:
+class Cut(NamedTuple):
     """One axis under one tile size."""
 
     axis: Axis

@@ -5,6 +5,7 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from fuseline import process
 from fuseline.ir.dtypes import FLOAT32, DType
@@ -16,8 +17,7 @@ from fuseline.settings import read_settings
 CPU = "cpu"
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     name: str
     lanes: int
     """float32 numbers in a vector. A GPU has none, and takes eight as the bits in a word of a mask."""

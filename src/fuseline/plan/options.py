@@ -1,14 +1,14 @@
 """What a plan is made for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from fuseline.perf.machine import Machine
 from fuseline.perf.profile import with_free_packing
 from fuseline.settings import read_settings
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """All that shapes a plan, beside its graph."""
 
     machine: Machine

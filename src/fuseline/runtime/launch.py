@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy
@@ -37,7 +38,7 @@ class CpuKernels:
         self._kernels = dict(zip(launches, compiled_kernels([each.kernel for each in launches], machine), strict=True))
 
     def launcher(self, run: Run) -> "_Launcher":
-        return _Launcher(run, [self._kernels[launch] for launch in run.launches], self._resources)
+        return _Launcher(run, [self._kernels[launch] for launch in run.launches], self._resources, overwrites=True)
 
     def wait(self) -> None:
         """A launch has already finished when it returns."""
@@ -46,10 +47,10 @@ class CpuKernels:
 class _Launcher:
     """A run as a table of `Context` entries. All but their addresses are filled in once."""
 
-    def __init__(self, run: Run, kernels: list[CompiledKernel], resources: Resources) -> None:
+    def __init__(self, run: Run, kernels: list[CompiledKernel], resources: Resources, overwrites: bool) -> None:
         # The table has only the kernels' addresses, so this is what keeps their code loaded.
         self._kernels, self._inputs, self._outputs = kernels, run.inputs, run.outputs
-        self._slots, self._resources = assign_slots(run), resources
+        self._run, self._slots, self._resources = run, assign_slots(run, overwrites), resources
         self._scratch_floats = max(kernel.scratch_floats for kernel in kernels)
         owners = [*([value] for value in (*self._inputs, *self._outputs)), *self._slots]
         numbers = {value: number for number, values in enumerate(owners) for value in values}
@@ -74,6 +75,14 @@ class _Launcher:
         _let_go(held)
 
     def step(self, tensors: dict[Value, Any]) -> Iterator[Mapping[Value, Any]]:
+        return self._observable._step(tensors)
+
+    @cached_property
+    def _observable(self) -> "_Launcher":
+        """An observer looks at a launch's operands afterwards."""
+        return _Launcher(self._run, self._kernels, self._resources, overwrites=False)
+
+    def _step(self, tensors: dict[Value, Any]) -> Iterator[Mapping[Value, Any]]:
         threads, dispatch = self._resources.threads()
         first, held = self._fill(tensors, threads)
         visible = ChainMap(tensors, _Views(self._slots, held[-1], self._resources))

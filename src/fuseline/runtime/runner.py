@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fuseline.ir.graph import Value
 from fuseline.ir.printer import kind_of
@@ -45,8 +44,7 @@ class Frontend(Protocol):
         """While one is listening, a function that opens a named range."""
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(NamedTuple):
     instruction: Instruction
     seconds: float
 

@@ -73,5 +73,5 @@ def test_the_inner_product_stays_in_registers(kind, layer, target):
 @pytest.mark.parametrize("target", HOSTS)
 def test_a_tile_that_is_too_large_is_seen_to_spill(target):
     kernel = planned("pointwise", target)[Correlate]
-    schedule = replace(kernel.schedule, box=(1, 1, 2, 28), rows=(1, 1, 2, 28))
+    schedule = kernel.schedule._replace(box=(1, 1, 2, 28), rows=(1, 1, 2, 28))
     assert any(map(spills, product_loops(replace(kernel, schedule=schedule), target)))

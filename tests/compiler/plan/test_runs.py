@@ -1,8 +1,9 @@
+import copy
 from itertools import combinations, pairwise
 
 import pytest
 import torch
-from support import randomized
+from support import assert_close, randomized
 
 import fuseline
 from fuseline.frontends.pytorch.driver import current_options
@@ -33,7 +34,7 @@ def test_counting_batches_does_not_cut_a_run_and_live_values_never_share_a_slot(
     assert len(small.forward.launches) < len(small.forward.instructions)
     for program in (small.forward, small.backward):
         (run,) = runs_of(program)
-        slots = assign_slots(run)
+        slots = assign_slots(run, overwrites=False)
         assert list(run.launches) == program.launches and max(map(len, slots)) > 1
         for slot in slots:
             assert slot[0].stored_bytes == max(value.stored_bytes for value in slot) and run.kept.isdisjoint(slot)
@@ -58,3 +59,19 @@ def test_a_run_in_one_call_gives_the_same_bits_as_launch_by_launch():
         expected = step()
     assert events
     torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("channels", "shape"), [(17, (3, 19, 21)), (32, (1, 9, 40, 23))])
+def test_a_residual_block_writes_over_its_shortcut(channels, shape):
+    axes, x = len(shape) - 1, torch.randn(shape[0], 3, *shape[1:])
+    layers = (ResidualBlock(axes, inputs, channels) for inputs in (3, channels, channels, channels))
+    model = randomized(torch.nn.Sequential(*layers)).eval()
+    with torch.no_grad():
+        (run,) = runs_of(plan_graph(capture_graph(model, x.shape, current_options()), current_options()).forward)
+        shared, apart = (
+            sum(slot[0].elements == x[:, 0].numel() * channels for slot in assign_slots(run, overwrites))
+            for overwrites in (True, False)
+        )
+        assert (shared, apart) == (2, 3)
+        expected = copy.deepcopy(model).double()(x.double())
+        assert_close(fuseline.compile(model)(x), expected)

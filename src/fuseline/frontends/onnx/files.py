@@ -1,7 +1,7 @@
 """A model's files in memory, and where its weights lie in them."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 import xxhash
@@ -14,8 +14,7 @@ MAIN = ""
 """The model's own file, among the names of its external data."""
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     """A weight's little-endian numbers in one of the files."""
 
     file: str
@@ -24,8 +23,7 @@ class Stored:
     shape: Shape
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """All that is needed of a model before it is planned for an input."""
 
     inputs: tuple[Port, ...]

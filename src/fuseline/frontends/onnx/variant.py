@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fuseline.frontends.onnx.fallbacks import ArrayFrontend, as_planned
 from fuseline.frontends.onnx.files import Files, Stored
@@ -16,8 +15,7 @@ from fuseline.runtime.launch import CpuKernels
 from fuseline.runtime.runner import Runner
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """Plain data."""
 
     once: Program
