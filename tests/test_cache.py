@@ -14,8 +14,8 @@ import pytest
 from fuseline import cache
 from fuseline.cache import cached
 from fuseline.codegen.cpu import jit
-from fuseline.ir.graph import AxisMap, Constant, Statistic
 from fuseline.ir.kernels import Merge
+from fuseline.ir.terms import AxisMap, Constant, Statistic
 from fuseline.perf.machine import TARGETS
 from fuseline.runtime import kernels
 

@@ -1,6 +1,5 @@
 """Plans, schedules and code on disk. The cache only saves time: whatever goes wrong with it, they are made anew."""
 
-import hashlib
 import io
 import os
 import pickle
@@ -12,6 +11,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
+
+from xxhash import xxh3_128
 
 from fuseline.settings import read_settings
 from fuseline.version import VERSION
@@ -26,14 +27,19 @@ ROOM = 1 / 16
 ABANDONED_SECONDS = 3600
 
 _SUFFIX = ".kernel"
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_DIGEST_BYTES = xxh3_128().digest_size
 _room_left: dict[Path, int] = {}
 
 
 def _digest_of_sources() -> bytes:
     """Installs from a repository share a version, though their generators differ."""
-    folders = (Path(__file__).parent / folder for folder in ("ir", "perf", "plan", "codegen/cpu", "frontends"))
-    return hashlib.sha256(b"".join(file.read_bytes() for f in folders for file in sorted(f.rglob("*.py")))).digest()
+    digest = xxh3_128()
+    for stage in ("ir", "perf", "plan", "codegen", "frontends"):
+        for folder, _, names in sorted(os.walk(Path(__file__).parent / stage)):
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with io.FileIO(f"{folder}/{name}") as file:
+                    digest.update(file.readall())
+    return digest.digest()
 
 
 # Taken on import, as the files may be replaced while this process runs.
@@ -61,11 +67,11 @@ def _name(key: object) -> str:
     # Without its memo, equal keys give equal bytes, whichever of their parts are one object.
     pickler.fast = True
     pickler.dump((VERSION, _SOURCES, key))
-    return hashlib.sha256(description.getvalue()).hexdigest()
+    return xxh3_128(description.getvalue()).hexdigest()
 
 
 def _path(directory: Path, key: str) -> Path:
-    return directory / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
+    return directory / (xxh3_128(key.encode()).hexdigest() + _SUFFIX)
 
 
 def cached(directory: Path, key: str, build: Callable[[], bytes]) -> bytes:
@@ -154,4 +160,4 @@ def _trim(directory: Path, kept_bytes: int) -> None:
 
 
 def _checksum(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest()
+    return xxh3_128(name.encode() + code).digest()

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from fuseline.ir.activations import relu
+from fuseline.ir.bounds import InvalidIRError, verify_program
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import External, Function, Node, Pointwise, Value, Window
+from fuseline.ir.graph import Node, Pointwise
 from fuseline.ir.printer import format_graph
 from fuseline.ir.program import Fallback, Program
-from fuseline.ir.verifier import InvalidIRError, verify_graph, verify_program
+from fuseline.ir.terms import External, Function, Value, Window
+from fuseline.ir.verifier import verify_graph
 
 
 def graph_of(build):

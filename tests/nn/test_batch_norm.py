@@ -19,9 +19,9 @@ from support import (
 )
 from torch import nn
 
-from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Correlate, Sweep
 from fuseline.ir.program import Launch
+from fuseline.ir.terms import Statistic
 from fuseline.nn import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d
 from fuseline.runtime.runner import recording
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from fuseline.ir.builder import Builder, Operand
-from fuseline.ir.graph import Function, Value
+from fuseline.ir.terms import Function, Value
 
 # Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is below 1.5e-7.
 _ERFC_SCALE = 0.3275911

@@ -1,11 +1,13 @@
-"""Checks that a launch stays within its buffers. Generated code does not, and a plan may come from the disk."""
+"""Checks a program, above all that each launch stays within its buffers.
 
-from collections.abc import Iterator, Sequence
+Generated code checks nothing, and a plan may come from the disk.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from fuseline.ir.dtypes import FLOAT32, FLOAT64, INT16, UINT8, DType
-from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import (
     ANCHOR,
     Access,
@@ -21,7 +23,31 @@ from fuseline.ir.kernels import (
     Unpack,
 )
 from fuseline.ir.layout import ceil_divide, reach
-from fuseline.ir.program import Launch
+from fuseline.ir.program import Launch, Program
+from fuseline.ir.terms import Shape, Value
+
+
+class InvalidIRError(Exception):
+    """A fault in the compiler, never in the model."""
+
+
+def verify_program(program: Program, lanes: int, field_dtypes: Sequence[DType]) -> None:
+    defined = set(program.inputs)
+    for index, instruction in enumerate(program.instructions):
+        if problem := undefined(instruction.inputs, defined):
+            raise InvalidIRError(f"instruction {index} {problem}")
+        if any(value.strides is None for value in instruction.outputs):
+            raise InvalidIRError(f"instruction {index} writes a value that has no layout")
+        if isinstance(instruction, Launch) and (problem := _out_of_bounds(instruction, lanes, field_dtypes)):
+            raise InvalidIRError(f"instruction {index} {problem}")
+        defined.update(instruction.outputs)
+    if problem := undefined(program.outputs, defined):
+        raise InvalidIRError(f"the program's result {problem}")
+
+
+def undefined(values: Iterable[Value | None], defined: set[Value]) -> str | None:
+    missing = [value.number for value in values if value is not None and value not in defined]
+    return f"reads %{missing[0]}, which is not available there" if missing else None
 
 
 class _Touch(NamedTuple):
@@ -33,7 +59,7 @@ class _Touch(NamedTuple):
     """None for a field."""
 
 
-def out_of_bounds(launch: Launch, lanes: int, field_dtypes: Sequence[DType]) -> str | None:
+def _out_of_bounds(launch: Launch, lanes: int, field_dtypes: Sequence[DType]) -> str | None:
     """Says what is wrong, if anything is."""
     kernel = launch.kernel
     tasks = kernel.tasks(launch.batch) * _shares(launch)

@@ -6,36 +6,38 @@ from itertools import count
 
 from fuseline.ir.dtypes import BOOL, FLOAT32, DType
 from fuseline.ir.graph import (
+    ChannelSlice,
+    Concatenate,
+    Convolve,
+    Graph,
+    MaxPool,
+    MaxPoolGradient,
+    Node,
+    Operation,
+    Pointwise,
+    Reduce,
+    View,
+    WeightGradient,
+)
+from fuseline.ir.layout import as_field, significant, typical_batch
+from fuseline.ir.terms import (
     BATCH,
     CHANNEL,
     DEPTH,
     RANK,
     ROUNDINGS,
     AxisMap,
-    ChannelSlice,
-    Concatenate,
     Constant,
-    Convolve,
     External,
     Function,
-    Graph,
-    MaxPool,
-    MaxPoolGradient,
-    Node,
-    Operation,
     Origin,
-    Pointwise,
-    Reduce,
     ReduceChannels,
     Resample,
     Shape,
     Statistic,
     Value,
-    View,
-    WeightGradient,
     Window,
 )
-from fuseline.ir.layout import as_field, significant, typical_batch
 
 Operand = Value | float
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from fuseline.ir.graph import AxisMap, Constant, Function, ReduceChannels, Resample, Shape, Statistic
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
+from fuseline.ir.terms import AxisMap, Constant, Function, ReduceChannels, Resample, Shape, Statistic
 from fuseline.ir.tiling import Convolution, Cut, Piece, Schedule, boxes_per_sample, cuts
 
 ANCHOR = -1

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from operator import mul
 
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape, Value
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape, Value
 
 LINE_FLOATS = 16
 """float32 numbers in a cache line."""

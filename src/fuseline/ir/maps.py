@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy
 
-from fuseline.ir.graph import AxisMap
+from fuseline.ir.terms import AxisMap
 
 Row = Iterable[tuple[int, float]]
 """An output's sources, with their weights."""

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fuseline.ir.graph import Value
 from fuseline.ir.program import Fallback, Instruction
+from fuseline.ir.terms import Value
 
 
 def peak_bytes(instructions: Sequence[Instruction]) -> int:

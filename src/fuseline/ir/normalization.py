@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import Function, Statistic, Value
+from fuseline.ir.terms import Function, Statistic, Value
 
 
 @dataclass(frozen=True)

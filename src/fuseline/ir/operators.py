@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from fuseline.ir import activations, maps
 from fuseline.ir.builder import Builder, Operand
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Shape, Statistic, Value
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Shape, Statistic, Value
 
 WIDEST_MAX_POOL = 64
 """The taps along a row are unrolled, and LLVM's time grows faster than their number."""

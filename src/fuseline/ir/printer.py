@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fuseline.ir.dtypes import FLOAT32
-from fuseline.ir.graph import CHANNEL, Constant, Graph, Operation, Pointwise, Resample, Shape, Value
+from fuseline.ir.graph import Graph, Operation, Pointwise
 from fuseline.ir.kernels import (
     Apply,
     Body,
@@ -17,7 +17,8 @@ from fuseline.ir.kernels import (
     Sweep,
     Tiled,
 )
-from fuseline.ir.program import Fallback, Instruction, Launch, Program
+from fuseline.ir.program import Fallback, Instruction, Program, anchor_name
+from fuseline.ir.terms import CHANNEL, Constant, Shape, Value
 
 
 def format_graph(graph: Graph) -> str:
@@ -44,25 +45,8 @@ def describe(instruction: Instruction) -> str:
     return _kernel(instruction.kernel)
 
 
-def kind_of(launch: Launch) -> str:
-    match kernel := launch.kernel:
-        case Correlate():
-            return "input gradient" if launch.backward else "convolution"
-        case CorrelateGradient():
-            return "weight gradient"
-        case Pool() | Remap():
-            return anchor_name(kernel)
-    return type(kernel).__name__.lower()
-
-
 def algorithm_name(tile: Shape) -> str:
     return f"Winograd {_by(tile)}" if max(tile) > 1 else "direct"
-
-
-def anchor_name(kernel: Pool | Remap) -> str:
-    if isinstance(kernel, Pool):
-        return "max pool gradient" if kernel.gradient else "max pool"
-    return "resample" if isinstance(kernel.operation, Resample) else "reduce channels"
 
 
 def _kernel(kernel: Kernel) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fuseline.ir.graph import External, Origin, Value
-from fuseline.ir.kernels import Kernel
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Kernel, Pool, Remap
+from fuseline.ir.terms import External, Origin, Resample, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +73,20 @@ class Plan:
     saved: tuple[Value, ...]
     gradient_sources: Mapping[int, frozenset[Value]]
     """By a value's number, the output gradients that it is computed from."""
+
+
+def kind_of(launch: Launch) -> str:
+    match kernel := launch.kernel:
+        case Correlate():
+            return "input gradient" if launch.backward else "convolution"
+        case CorrelateGradient():
+            return "weight gradient"
+        case Pool() | Remap():
+            return anchor_name(kernel)
+    return type(kernel).__name__.lower()
+
+
+def anchor_name(kernel: Pool | Remap) -> str:
+    if isinstance(kernel, Pool):
+        return "max pool gradient" if kernel.gradient else "max pool"
+    return "resample" if isinstance(kernel.operation, Resample) else "reduce channels"

@@ -11,8 +11,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from fuseline.ir.graph import CHANNEL, DEPTH, Shape, Window
 from fuseline.ir.layout import ceil_divide
+from fuseline.ir.terms import CHANNEL, DEPTH, Shape, Window
 
 MOST_POINTS = 6
 """Of a piece's transformed tile. More lose too many digits in float32."""

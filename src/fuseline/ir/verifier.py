@@ -1,46 +1,41 @@
-"""Checks graphs and programs. Generated code trusts them, so a broken one must stop here."""
+"""Checks graphs, so that a broken one stops after the pass that broke it. `bounds` checks programs."""
 
-from collections.abc import Iterable, Sequence
-
-from fuseline.ir.bounds import out_of_bounds
-from fuseline.ir.dtypes import BOOL, DType
+from fuseline.ir.bounds import InvalidIRError, undefined
+from fuseline.ir.dtypes import BOOL
 from fuseline.ir.graph import (
-    BATCH,
-    CHANNEL,
-    DEPTH,
-    FIELD_DTYPES,
-    RANK,
     ChannelSlice,
     Concatenate,
     Convolve,
-    External,
-    Function,
     Graph,
     MaxPool,
     MaxPoolGradient,
     Node,
     Pointwise,
     Reduce,
+    View,
+    WeightGradient,
+)
+from fuseline.ir.layout import reach
+from fuseline.ir.terms import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    FIELD_DTYPES,
+    RANK,
+    External,
+    Function,
     ReduceChannels,
     Resample,
     Shape,
     Value,
-    View,
-    WeightGradient,
     Window,
 )
-from fuseline.ir.layout import reach
-from fuseline.ir.program import Launch, Program
-
-
-class InvalidIRError(Exception):
-    """A fault in the compiler, never in the model."""
 
 
 def verify_graph(graph: Graph, after: str) -> None:
     forward, defined = set(graph.inputs), {*graph.inputs, *graph.output_gradients}
     for node in graph.nodes:
-        problem = _undefined(node.inputs, defined if node.backward else forward) or _problem(node)
+        problem = undefined(node.inputs, defined if node.backward else forward) or _problem(node)
         if not problem and not defined.isdisjoint(node.outputs):
             problem = "defines a value twice"
         if problem:
@@ -48,27 +43,8 @@ def verify_graph(graph: Graph, after: str) -> None:
         defined.update(node.outputs)
         if not node.backward:
             forward.update(node.outputs)
-    if problem := _undefined(graph.outputs, forward) or _undefined(graph.input_gradients, defined):
+    if problem := undefined(graph.outputs, forward) or undefined(graph.input_gradients, defined):
         raise InvalidIRError(f"after {after}: the graph's result {problem}")
-
-
-def verify_program(program: Program, lanes: int, field_dtypes: Sequence[DType]) -> None:
-    defined = set(program.inputs)
-    for index, instruction in enumerate(program.instructions):
-        if problem := _undefined(instruction.inputs, defined):
-            raise InvalidIRError(f"instruction {index} {problem}")
-        if any(value.strides is None for value in instruction.outputs):
-            raise InvalidIRError(f"instruction {index} writes a value that has no layout")
-        if isinstance(instruction, Launch) and (problem := out_of_bounds(instruction, lanes, field_dtypes)):
-            raise InvalidIRError(f"instruction {index} {problem}")
-        defined.update(instruction.outputs)
-    if problem := _undefined(program.outputs, defined):
-        raise InvalidIRError(f"the program's result {problem}")
-
-
-def _undefined(values: Iterable[Value | None], defined: set[Value]) -> str | None:
-    missing = [value.number for value in values if value is not None and value not in defined]
-    return f"reads %{missing[0]}, which is not available there" if missing else None
 
 
 def _problem(node: Node) -> str | None:

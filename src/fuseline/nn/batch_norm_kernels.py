@@ -19,8 +19,8 @@ from fuseline.frontends.pytorch.fallbacks import Call, Named, Operand
 from fuseline.frontends.pytorch.tensors import our_dtype, torch_dtype
 from fuseline.ir import activations, normalization
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import CHANNEL, External, Shape, Statistic, Value
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
+from fuseline.ir.terms import CHANNEL, External, Shape, Statistic, Value
 from fuseline.perf.machine import Machine
 from fuseline.plan.options import Options
 from fuseline.plan.planner import plan_graph

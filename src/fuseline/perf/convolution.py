@@ -5,8 +5,8 @@ from itertools import takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
-from fuseline.ir.graph import Shape
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
+from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import Convolution, Cut, Schedule, cuts
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import FLOAT_BYTES, Work

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from fuseline.ir.graph import BATCH, CHANNEL, Shape, Window
+from fuseline.ir.terms import BATCH, CHANNEL, Shape, Window
 from fuseline.ir.tiling import describe_convolution
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import library_demand, sweep_demand

@@ -3,11 +3,11 @@
 from itertools import compress
 from math import prod
 
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH
 from fuseline.ir.kernels import ANCHOR, Apply, Body, Correlate, CorrelateGradient, Merge, Pool, Remap, Sweep
 from fuseline.ir.layout import ceil_divide
 from fuseline.ir.memory import total_bytes
 from fuseline.ir.program import Fallback, Instruction, Launch
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH
 from fuseline.perf.convolution import convolution_flops, convolution_work, field_bytes, overflow
 from fuseline.perf.machine import Machine
 from fuseline.perf.remapping import remap_work

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fuseline import process
 from fuseline.ir.dtypes import FLOAT32, DType
-from fuseline.ir.graph import FIELD_DTYPES
+from fuseline.ir.terms import FIELD_DTYPES
 from fuseline.perf.processor import description, vector_unit
 from fuseline.perf.profile import BUILT_IN, Profile, load_profile
 from fuseline.settings import read_settings

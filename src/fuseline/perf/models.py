@@ -7,8 +7,8 @@ from math import prod
 
 import numpy
 
-from fuseline.ir.graph import DEPTH, Shape, Window
 from fuseline.ir.layout import as_field
+from fuseline.ir.terms import DEPTH, Shape, Window
 from fuseline.ir.tiling import describe_convolution
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import ACCUMULATION_INSTRUCTIONS, library_demand, sweep_demand

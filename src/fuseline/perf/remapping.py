@@ -3,10 +3,10 @@
 from dataclasses import replace
 from math import prod
 
-from fuseline.ir.graph import ReduceChannels
 from fuseline.ir.kernels import Remap
 from fuseline.ir.layout import ceil_divide, round_up
 from fuseline.ir.maps import source_ranges
+from fuseline.ir.terms import ReduceChannels
 from fuseline.perf.convolution import BODY_INSTRUCTIONS, overflow
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine

@@ -7,9 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from fuseline.cache import remembered
-from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import ROW_GROUP
 from fuseline.ir.layout import ceil_divide, round_up
+from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import Axis, Convolution, Schedule, cut, cuts, winograd_tiles
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import seconds

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fuseline.ir.graph import Function
+from fuseline.ir.terms import Function
 
 FLOAT_BYTES = 4
 

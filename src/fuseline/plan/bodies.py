@@ -4,18 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from fuseline.ir.graph import (
-    CHANNEL,
-    ChannelSlice,
-    Concatenate,
-    Constant,
-    Function,
-    Pointwise,
-    Shape,
-    Statistic,
-    Value,
-)
+from fuseline.ir.graph import ChannelSlice, Concatenate, Pointwise
 from fuseline.ir.kernels import ANCHOR, Access, Accumulate, Apply, Body, Load, Segment, Step, Store
+from fuseline.ir.terms import CHANNEL, Constant, Function, Shape, Statistic, Value
 from fuseline.plan.expressions import Expressions
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from fuseline.ir.graph import Value
 from fuseline.ir.program import Fallback, Instruction, Program
+from fuseline.ir.terms import Value
 
 
 def split_off_constants(program: Program, fixed: Iterable[Value]) -> tuple[Program, Program]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import cached_property
 
-from fuseline.ir.graph import CHANNEL, ChannelSlice, Concatenate, Elementwise, Graph, Node, Value
+from fuseline.ir.graph import ChannelSlice, Concatenate, Elementwise, Graph, Node
+from fuseline.ir.terms import CHANNEL, Value
 
 
 @dataclass(frozen=True)
@@ -12,10 +14,20 @@ class Expression:
     """In the graph's order."""
     leaves: tuple[Value, ...]
     """What is read from memory, or from the kernel's own anchor."""
-    shifted: frozenset[Value]
-    """The leaves that are read at other channels than the result's."""
-    breaks: tuple[int, ...]
-    """The channels at which the expression passes from one concatenated piece to the next."""
+
+    @cached_property
+    def shifted(self) -> frozenset[Value]:
+        """The leaves that are read at other channels than the result's."""
+        shifted: set[Value] = set()
+        for node in reversed(self.nodes):
+            if isinstance(node.operation, Concatenate | ChannelSlice) or node.output in shifted:
+                shifted.update(node.inputs)
+        return frozenset(shifted.intersection(self.leaves))
+
+    @cached_property
+    def breaks(self) -> tuple[int, ...]:
+        """The channels at which the expression passes from one concatenated piece to the next."""
+        return _breaks(self.nodes) if self.nodes else ()
 
 
 class Expressions:
@@ -23,13 +35,14 @@ class Expressions:
 
     def __init__(self, graph: Graph, stored: Set[Value]) -> None:
         self.graph, self.stored = graph, stored
+        self._elementwise = {node.output for node in graph.nodes if isinstance(node.operation, Elementwise)}
 
     def is_inlined(self, value: Value) -> bool:
-        return isinstance(self.graph.producers[value].operation, Elementwise) and value not in self.stored
+        return value in self._elementwise and value not in self.stored
 
     def reading(self, value: Value) -> Expression:
         """What it takes to use the value."""
-        return self.computing(value) if self.is_inlined(value) else Expression((), (value,), frozenset(), ())
+        return self.computing(value) if self.is_inlined(value) else Expression((), (value,))
 
     def computing(self, root: Value) -> Expression:
         """What it takes to make the value, whether or not it is then stored."""
@@ -43,15 +56,10 @@ class Expressions:
                 nodes.add(node)
                 pending.extend(node.inputs)
         ordered = sorted(nodes, key=self.graph.order.__getitem__)
-        shifted: set[Value] = set()
-        for node in reversed(ordered):
-            if isinstance(node.operation, Concatenate | ChannelSlice) or node.output in shifted:
-                shifted.update(node.inputs)
-        numbered = tuple(sorted(leaves, key=lambda value: value.number))
-        return Expression(tuple(ordered), numbered, frozenset(shifted & leaves), _breaks(ordered))
+        return Expression(tuple(ordered), tuple(sorted(leaves, key=lambda value: value.number)))
 
 
-def _breaks(nodes: list[Node]) -> tuple[int, ...]:
+def _breaks(nodes: tuple[Node, ...]) -> tuple[int, ...]:
     known: dict[Value, set[int]] = {}
     for node in nodes:
         start = -node.operation.start if isinstance(node.operation, ChannelSlice) else 0

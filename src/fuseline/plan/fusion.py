@@ -3,8 +3,9 @@
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-from fuseline.ir.graph import CHANNEL, Anchor, Convolve, Elementwise, Graph, Node, Reduce, Shape, Statistic, Value, View
+from fuseline.ir.graph import Anchor, Convolve, Elementwise, Graph, Node, Reduce, View
 from fuseline.ir.layout import planned_bytes
+from fuseline.ir.terms import CHANNEL, Shape, Statistic, Value
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work

@@ -5,27 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from fuseline.ir.dtypes import FLOAT32, FLOAT64, DType
-from fuseline.ir.graph import (
-    BATCH,
-    CHANNEL,
-    DEPTH,
-    Constant,
-    Convolve,
-    External,
-    Graph,
-    MaxPool,
-    MaxPoolGradient,
-    Node,
-    Origin,
-    Reduce,
-    ReduceChannels,
-    Resample,
-    Shape,
-    Statistic,
-    Value,
-    WeightGradient,
-    Window,
-)
+from fuseline.ir.graph import Convolve, Graph, MaxPool, MaxPoolGradient, Node, Reduce, WeightGradient
 from fuseline.ir.kernels import (
     Access,
     Body,
@@ -47,6 +27,20 @@ from fuseline.ir.layout import (
     planned_bytes,
 )
 from fuseline.ir.program import Fallback, Instruction, Launch
+from fuseline.ir.terms import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    Constant,
+    External,
+    Origin,
+    ReduceChannels,
+    Resample,
+    Shape,
+    Statistic,
+    Value,
+    Window,
+)
 from fuseline.ir.tiling import Convolution, describe_convolution
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine

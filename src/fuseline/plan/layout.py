@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from fuseline.ir.dtypes import INT16, UINT8
-from fuseline.ir.graph import CHANNEL, DEPTH, WIDTH, Anchor, Graph, Reduce, Value, View, WeightGradient
+from fuseline.ir.graph import Anchor, Graph, Reduce, View, WeightGradient
 from fuseline.ir.layout import channels_last, dense_strides, planned, round_up, significant
+from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Value
 from fuseline.perf.machine import Machine
 from fuseline.plan.bodies import Placement
 from fuseline.plan.fusion import Group

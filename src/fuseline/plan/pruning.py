@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
-from fuseline.ir.graph import ZEROS, External, Graph, Value
+from fuseline.ir.graph import Graph
 from fuseline.ir.program import Fallback, Instruction, Plan, Program
+from fuseline.ir.terms import ZEROS, External, Value
 
 
 def gradient_sources(graph: Graph) -> Mapping[int, frozenset[Value]]:

@@ -1,8 +1,8 @@
 """Joins a program's launches into runs, which a back end starts without coming back to Python in between."""
 
-from fuseline.ir.graph import Value
 from fuseline.ir.memory import peak_bytes, total_bytes
 from fuseline.ir.program import Fallback, Launch, Program, Run
+from fuseline.ir.terms import Value
 
 # A run holds its operands until it ends. It is cut when those that it no longer needs reach this share of the
 # program's memory, or this many bytes if that is more.

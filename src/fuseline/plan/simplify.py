@@ -2,19 +2,9 @@
 
 from dataclasses import replace
 
-from fuseline.ir.graph import (
-    CHANNEL,
-    Anchor,
-    Elementwise,
-    External,
-    Function,
-    Graph,
-    Node,
-    Pointwise,
-    Value,
-    View,
-)
+from fuseline.ir.graph import Anchor, Elementwise, Graph, Node, Pointwise, View
 from fuseline.ir.layout import is_channels_last
+from fuseline.ir.terms import CHANNEL, External, Function, Value
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:

@@ -4,24 +4,12 @@ This is at once the choice of what to fuse into a prologue and of what to keep f
 exactly the stored values of forward that it reads.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from math import inf, prod
 
-from fuseline.ir.graph import (
-    CHANNEL,
-    DEPTH,
-    Anchor,
-    Concatenate,
-    Constant,
-    Convolve,
-    Elementwise,
-    Graph,
-    Node,
-    Pointwise,
-    Reduce,
-    Value,
-)
+from fuseline.ir.graph import Anchor, Concatenate, Convolve, Elementwise, Graph, Node, Pointwise, Reduce
 from fuseline.ir.layout import ceil_divide, planned
+from fuseline.ir.terms import CHANNEL, DEPTH, Constant, Value
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work, instruction_count
@@ -86,6 +74,7 @@ class _Judge:
         self.graph, self.expressions, self.machine = graph, expressions, machine
         self.volatile = {graph.base(value) for value in graph.volatile}
         self.batch = graph.typical_batch
+        self._known_reads, self._known_for = dict[Node, set[Value]](), -1
 
     def saving(self, value: Value) -> float:
         """Seconds saved by inlining a stored value: infinite where that is free, and minus that where forbidden."""
@@ -108,7 +97,7 @@ class _Judge:
             stored += 0 if at_hand else seconds(Work(launches=1), self.machine)
         for leaf in expression.leaves:
             # An anchor's raw output is not written at all while its epilogue is the only user.
-            if isinstance(self.graph.producers[leaf].operation, Anchor) and set(self._sites(leaf)) == {node}:
+            if isinstance(self.graph.producers[leaf].operation, Anchor) and all(s is node for s in self._sites(leaf)):
                 inlined += self._traffic([leaf], leaf)
         for site, reads in elsewhere.items():
             repeats = HALO if _overlaps(site) else 1
@@ -120,18 +109,24 @@ class _Judge:
     def reaches_backward(self, value: Value) -> bool:
         return any(site.backward for site in self._sites(value))
 
-    def _sites(self, value: Value) -> list[Node]:
+    def _sites(self, value: Value) -> Iterator[Node]:
         """The nodes whose kernels would evaluate the value if it were not stored."""
-        seen, pending = {}, list(self.graph.users[value])
+        seen, pending = set(), list(self.graph.users[value])
         while pending:
-            node = pending.pop()
-            if node not in seen:
-                seen[node] = isinstance(node.operation, Elementwise) and self.expressions.is_inlined(node.output)
-                pending.extend(self.graph.users[node.output] if seen[node] else ())
-        return [node for node, passed_through in seen.items() if not passed_through]
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                if node.outputs and self.expressions.is_inlined(node.outputs[0]):
+                    pending.extend(self.graph.users[node.output])
+                else:
+                    yield node
 
     def _reads(self, site: Node) -> set[Value]:
-        return {leaf for value in site.inputs for leaf in self.expressions.reading(value).leaves}
+        # The set of stored values only ever grows or shrinks between two questions, so its size tells its state.
+        if self._known_for != len(self.expressions.stored):
+            self._known_reads, self._known_for = {}, len(self.expressions.stored)
+        if site not in self._known_reads:
+            self._known_reads[site] = {leaf for value in site.inputs for leaf in self.expressions.reading(value).leaves}
+        return self._known_reads[site]
 
     def _ready(self, leaves: Iterable[Value]) -> int:
         """The place in the graph at which the last of these exists."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, WIDTH, Shape
 from fuseline.ir.kernels import GPU_TILE
 from fuseline.ir.layout import ceil_divide, next_power_of_two, round_up, voxel_stride
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, WIDTH, Shape
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import FLOAT_BYTES, Work

@@ -5,8 +5,8 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
-from fuseline.ir.graph import Value
 from fuseline.ir.layout import reach, significant
+from fuseline.ir.terms import Value
 from fuseline.runtime.pool import LINE_BYTES, pool
 
 Array = NDArray[Any]

@@ -9,8 +9,8 @@ import numpy
 
 from fuseline.codegen.cpu.context import Context
 from fuseline.ir.dtypes import FLOAT32
-from fuseline.ir.graph import Value
 from fuseline.ir.program import Launch, Run
+from fuseline.ir.terms import Value
 from fuseline.perf.machine import Machine
 from fuseline.runtime.kernels import CompiledKernel, compiled_kernels
 from fuseline.runtime.slots import assign_slots

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
-from fuseline.ir.graph import Value
-from fuseline.ir.printer import kind_of
-from fuseline.ir.program import Fallback, Instruction, Program, Run
+from fuseline.ir.program import Fallback, Instruction, Program, Run, kind_of
+from fuseline.ir.terms import Value
 from fuseline.plan.runs import split_into_runs
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Set
 
-from fuseline.ir.graph import Value
 from fuseline.ir.kernels import Body, Correlate
 from fuseline.ir.layout import reach
 from fuseline.ir.program import Launch, Run
+from fuseline.ir.terms import Value
 
 
 def assign_slots(run: Run, overwrites: bool) -> list[list[Value]]:

@@ -10,8 +10,8 @@ import numpy
 from fuseline.frontends.loaded import LoadedModel
 from fuseline.ir.kernels import CorrelateGradient, Pack, Tiled, Unpack
 from fuseline.ir.memory import peak_bytes
-from fuseline.ir.printer import algorithm_name, kind_of
-from fuseline.ir.program import Fallback, Instruction, Launch
+from fuseline.ir.printer import algorithm_name
+from fuseline.ir.program import Fallback, Instruction, Launch, kind_of
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import bound, seconds
 from fuseline.perf.demands import demand_in_run

@@ -14,8 +14,8 @@ from torch import Tensor
 from fuseline.frontends.pytorch.driver import runner_for
 from fuseline.ir import normalization
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import Shape, Value, Window
 from fuseline.ir.layout import channels_last, dense_strides
+from fuseline.ir.terms import Shape, Value, Window
 from fuseline.ir.tiling import Convolution, Schedule, describe_convolution
 from fuseline.perf.demands import demand, library_demand
 from fuseline.perf.machine import Machine

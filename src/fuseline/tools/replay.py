@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.grad import conv3d_weight
 
-from fuseline.ir.graph import Constant, Function, ReduceChannels, Shape, Statistic, Value
 from fuseline.ir.kernels import (
     ANCHOR,
     Access,
@@ -26,6 +25,7 @@ from fuseline.ir.kernels import (
 )
 from fuseline.ir.layout import reach
 from fuseline.ir.program import Launch
+from fuseline.ir.terms import Constant, Function, ReduceChannels, Shape, Statistic, Value
 from fuseline.ir.tiling import Convolution
 
 # Pointwise steps round as the kernels' do, so that a recomputed ReLU falls on the same side.

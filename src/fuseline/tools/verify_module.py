@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.in_place import compile, is_frozen, uncompile
-from fuseline.ir.graph import Value
 from fuseline.ir.printer import describe
 from fuseline.ir.program import Launch
+from fuseline.ir.terms import Value
 from fuseline.runtime.runner import Event, observing
 from fuseline.tools.reference import FollowKinks, InFloat64, RecordKinks
 from fuseline.tools.replay import Replay

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from fuseline.frontends.pytorch import tensors
-from fuseline.ir.graph import Value
+from fuseline.ir.terms import Value
 from fuseline.runtime import arrays
 from fuseline.runtime.pool import Pool
 

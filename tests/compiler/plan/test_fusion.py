@@ -6,9 +6,9 @@ from support import Function, Ran, assert_close, assert_matches_float64, channel
 from torch import nn
 
 import fuseline
-from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Correlate, Sweep
 from fuseline.ir.program import Fallback, Launch
+from fuseline.ir.terms import Statistic
 from fuseline.runtime.runner import recording
 from fuseline.tools.workloads import ResidualBlock, UNet3d
 

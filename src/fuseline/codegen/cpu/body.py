@@ -7,11 +7,12 @@ from math import gcd
 
 from fuseline.codegen.cpu.code import Index, Register, Type, dot
 from fuseline.codegen.cpu.functions import apply
+from fuseline.codegen.cpu.series import Member, Series, series_of
 from fuseline.codegen.cpu.statistics import Accumulator, Parts
 from fuseline.codegen.cpu.task import Task
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Shape
-from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load, Segment
+from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Shape
 
 # How often a step's value changes, which is how deep in the loops it is computed.
 PER_CHANNEL, PER_SAMPLE, PER_VOXEL = range(3)
@@ -48,8 +49,9 @@ class Stage:
 def emit_body(
     task: Task, body: Body, box: Box, vector_axis: int = CHANNEL, stage: Stage | None = None, parts: Parts | None = None
 ) -> None:
-    for segment in body:
-        _SegmentWriter(task, segment, box, vector_axis, stage, parts).emit()
+    for series in series_of(body):
+        with series.each(task) as member:
+            _SegmentWriter(task, series, member, box, vector_axis, stage, parts).emit()
 
 
 @dataclass
@@ -64,16 +66,25 @@ class _Column:
 
 class _SegmentWriter:
     def __init__(
-        self, task: Task, segment: Segment, box: Box, vector_axis: int, stage: Stage | None, parts: Parts | None
+        self,
+        task: Task,
+        series: Series,
+        member: Member,
+        box: Box,
+        vector_axis: int,
+        stage: Stage | None,
+        parts: Parts | None,
     ) -> None:
+        self.series, self.member, segment = series, member, series.first
         self.task, self.segment, self.box, self.vector_axis, self.parts = task, segment, box, vector_axis, parts
-        self.sources: dict[Access, tuple[Register, Shape]] = {}
+        self.sources: dict[Access, tuple[Register, Shape, Index]] = {}
         for access in segment.accesses:
             if access.argument == ANCHOR:
                 assert stage is not None
-                self.sources[access] = task.offset(stage.pointer, segment.start), stage.strides
+                self.sources[access] = task.offset(stage.pointer, member.start), stage.strides, 0
             else:
-                self.sources[access] = task.argument(access.argument), access.strides
+                pointer, offset = member.places[access]
+                self.sources[access] = pointer, access.strides, offset
         self.levels: list[int] = []
         for step in segment.steps:
             if isinstance(step, Load):
@@ -84,16 +95,16 @@ class _SegmentWriter:
                 self.levels.append(max((self.levels[operand] for operand in operands), default=PER_CHANNEL))
         # A block boundary inside a segment that starts off the vector grid shifts the lanes.
         block = box.channel_block
-        self.on_grid = vector_axis == WIDTH or block is None or gcd(segment.start, block) % task.lanes == 0
+        self.on_grid = vector_axis == WIDTH or block is None or gcd(series.grain, block) % task.lanes == 0
         # On a Zen 3, masked stores were a fifth of an RGB stem. The next segment writes over what spills into it.
         self.stages_whole_vectors = (
-            stage is not None and stage.whole_vectors and self.on_grid and segment.start % task.lanes == 0
+            stage is not None and stage.whole_vectors and self.on_grid and series.grain % task.lanes == 0
         )
 
     def emit(self) -> None:
         task, box, segment = self.task, self.box, self.segment
-        start = task.maximum(box.starts[CHANNEL], segment.start)
-        stop = task.minimum(box.stops[CHANNEL], segment.stop)
+        start = task.maximum(box.starts[CHANNEL], self.member.start)
+        stop = task.minimum(box.stops[CHANNEL], self.member.stop)
         width, unroll = (task.lanes, self._unroll()) if self.vector_axis == CHANNEL else (1, 1)
         ragged = width > 1 and not (self.on_grid and (segment.stop - segment.start) % width == 0)
         with task.loop(start, stop, width * unroll) as first:
@@ -117,7 +128,7 @@ class _SegmentWriter:
         lanes, segment, block = self.task.lanes, self.segment, self.box.channel_block
         vectors = ceil_divide(segment.stop - segment.start, lanes)
         if block is not None:
-            vectors = gcd(vectors, block // lanes, segment.start // lanes)
+            vectors = gcd(vectors, block // lanes, self.series.grain // lanes)
         return max(unroll for unroll in (1, 2, 3, 4) if vectors % unroll == 0)
 
     def _voxels(self, sample: Index, columns: list[_Column]) -> None:
@@ -170,7 +181,10 @@ class _SegmentWriter:
 
     def _is_aligned(self, access: Access) -> bool:
         """Whether each vector is a run of elements that starts at a multiple of its length."""
-        others = [access.offset, *(s for axis, s in enumerate(access.strides) if axis != self.vector_axis)]
+        others = [
+            *self.series.offsets(access),
+            *(s for axis, s in enumerate(access.strides) if axis != self.vector_axis),
+        ]
         return access.strides[self.vector_axis] == 1 and self.on_grid and all(n % self.task.lanes == 0 for n in others)
 
     def _width_mask(self, width: Index) -> Register | None:
@@ -219,8 +233,8 @@ class _SegmentWriter:
 
     def _locate(self, access: Access, position: Sequence[Index]) -> tuple[Register, Index, int]:
         """The base pointer, the first lane's element, and the distance between lanes."""
-        pointer, strides = self.sources[access]
-        element = dot(position, strides) + (access.offset - self.segment.start * strides[CHANNEL])
+        pointer, strides, offset = self.sources[access]
+        element = dot(position, strides) + (offset - self.member.start * strides[CHANNEL])
         return pointer, element, strides[self.vector_axis]
 
     def _load(self, access: Access, position: Sequence[Index], mask: Register | None) -> Register:

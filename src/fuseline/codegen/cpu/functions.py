@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fuseline.codegen.cpu.code import Code, Register
-from fuseline.ir.graph import Function
+from fuseline.ir.terms import Function
 
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 # The logarithm of two in two parts. The first has so few bits that its product with any exponent is exact.

@@ -11,10 +11,11 @@ from math import prod
 
 from fuseline.codegen.cpu.body import Box
 from fuseline.codegen.cpu.code import INDEX, POINTER, Index, Register, dot
+from fuseline.codegen.cpu.series import Member, Series, series_of
 from fuseline.codegen.cpu.task import Task
-from fuseline.ir.graph import CHANNEL, WIDTH, Shape
-from fuseline.ir.kernels import ANCHOR, Access, Body, Segment, Tiled
+from fuseline.ir.kernels import ANCHOR, Access, Body, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide
+from fuseline.ir.terms import CHANNEL, WIDTH, Shape
 
 # More at once would fill the queue of outstanding misses, and stall the product.
 MOST_LINES = 8
@@ -39,10 +40,10 @@ class Lookahead:
         # Winograd's boxes fill the second-level cache as it is, and gain nothing.
         upcoming = upcoming if max(kernel.schedule.tile) == 1 else ()
         streams = [
-            _Stream(each, segment, access)
+            _Stream(each, series, access)
             for each in upcoming
-            for segment in each.body
-            for access in dict.fromkeys(segment.accesses)
+            for series in series_of(each.body)
+            for access in dict.fromkeys(series.first.accesses)
             if _is_worth_fetching(access)
         ]
         lines = sum(stream.most_entries(LINE_FLOATS) for stream in streams)
@@ -53,7 +54,8 @@ class Lookahead:
         self._queue = task.reserve(2 * (1 + sum(stream.most_entries(floats) for stream in streams)))
         self._next, self._count = task.variable(INDEX, 0), task.variable(INDEX, 0)
         for stream in streams:
-            self._enqueue(stream, floats)
+            with stream.series.each(task) as member:
+                self._enqueue(stream, member, floats)
 
     def take_turn(self) -> None:
         if not self._lines:
@@ -74,17 +76,18 @@ class Lookahead:
             with task.loop(first, task.minimum(first + CELLS_PER_TURN, cells[-1])) as last:
                 yield [*row, last]
 
-    def _enqueue(self, stream: "_Stream", floats: int) -> None:
-        task, box, segment, access = self.task, stream.upcoming.box, stream.segment, stream.access
+    def _enqueue(self, stream: "_Stream", member: Member, floats: int) -> None:
+        task, box, access = self.task, stream.upcoming.box, stream.access
         starts, stops = list(box.starts), list(box.stops)
-        starts[CHANNEL] = task.maximum(starts[CHANNEL], segment.start) - segment.start
-        stops[CHANNEL] = task.minimum(stops[CHANNEL], segment.stop) - segment.start
+        starts[CHANNEL] = task.maximum(starts[CHANNEL], member.start) - member.start
+        stops[CHANNEL] = task.minimum(stops[CHANNEL], member.stop) - member.start
         sizes: list[Index] = [stop - start for start, stop in zip(starts, stops, strict=True)]
         if stream.upcoming.wanted is not None:
             sizes[0] = task.select(stream.upcoming.wanted, task.coerce(INDEX, sizes[0]), 0)
         if stream.has_dense_rows:
             sizes[CHANNEL], sizes[WIDTH] = sizes[WIDTH] * access.strides[WIDTH], 1
-        corner = task.offset(task.argument(access.argument), dot(starts, access.strides) + access.offset)
+        tensor, offset = member.places[access]
+        corner = task.offset(tensor, dot(starts, access.strides) + offset)
         with task.loops([sizes[0], *sizes[2:], sizes[CHANNEL]], [1, 1, 1, 1, floats]) as (sample, *voxel, channel):
             address = task.offset(corner, dot([sample, channel, *voxel], access.strides))
             task.store(address, task.offset(self._queue, self._count.get(), POINTER))
@@ -94,20 +97,20 @@ class Lookahead:
 @dataclass(frozen=True)
 class _Stream:
     upcoming: Upcoming
-    segment: Segment
+    series: Series
     access: Access
 
     @property
     def has_dense_rows(self) -> bool:
         whole = self.upcoming.box.channel_block is None
-        return whole and self.access.strides[WIDTH] == self.segment.stop - self.segment.start
+        return whole and self.access.strides[WIDTH] == self.series.first.stop - self.series.first.start
 
     def most_entries(self, floats: int) -> int:
         samples, channels, *extent = self.upcoming.largest
-        channels = min(channels, self.segment.stop - self.segment.start)
+        channels = min(channels, self.series.first.stop - self.series.first.start)
         if self.has_dense_rows:
             channels, extent[-1] = channels * extent[-1], 1
-        return samples * prod(extent) * ceil_divide(channels, floats)
+        return len(self.series) * samples * prod(extent) * ceil_divide(channels, floats)
 
 
 def turns_in(box: Shape) -> int:

@@ -12,10 +12,10 @@ from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, dot, unrave
 from fuseline.codegen.cpu.staging import Channels, channel_block
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
-from fuseline.ir.graph import AxisMap, ReduceChannels
 from fuseline.ir.kernels import Body, Remap
 from fuseline.ir.layout import ceil_divide, dense_strides, round_up
 from fuseline.ir.maps import source_ranges
+from fuseline.ir.terms import AxisMap, ReduceChannels
 
 # Minus zero is the one number that leaves every other as it is.
 NOTHING = -0.0

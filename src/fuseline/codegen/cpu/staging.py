@@ -12,9 +12,9 @@ from fuseline.codegen.cpu.lookahead import Upcoming
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import Grid, Matrix, emit_transform
-from fuseline.ir.graph import Shape
 from fuseline.ir.kernels import Body, CorrelateGradient, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
+from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import Axis, Cut, cut
 
 # So many numbers lose about 1e-7 when summed in float32.

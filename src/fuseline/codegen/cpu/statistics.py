@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from fuseline.codegen.cpu.code import DOUBLE, INDEX, Index, Register, dot, unravel
 from fuseline.codegen.cpu.task import Task
-from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Accumulate, Merge
 from fuseline.ir.layout import ceil_divide
+from fuseline.ir.terms import Statistic
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from fuseline.codegen.cpu.body import Box, emit_body
 from fuseline.codegen.cpu.code import Index, dot, unravel
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
-from fuseline.ir.graph import CHANNEL
 from fuseline.ir.kernels import Sweep
 from fuseline.ir.layout import ceil_divide, dense_strides
+from fuseline.ir.terms import CHANNEL
 
 # One core's bandwidth is limited by how many lines it has in flight. On a Skylake Xeon, prefetching took a
 # quarter off the fused batch norm, and walking four places at once a further twentieth.

@@ -7,7 +7,7 @@ counter, so every task runs however many threads are granted, and a slow core ho
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fuseline.codegen.cpu.code import INDEX, POINTER, VOID, Code, Register, Type
+from fuseline.codegen.cpu.code import INDEX, POINTER, VOID, Code, Index, Register, Type
 from fuseline.codegen.cpu.context import Context
 from fuseline.codegen.cpu.jit import ENTRY
 from fuseline.ir.layout import LINE_FLOATS, round_up
@@ -29,8 +29,8 @@ class Task(Code):
         """Whether the following task is in the same draw, and so falls to this thread."""
         return (self.index + 1) % read_context(self, Context.TASKS_PER_DRAW) > 0
 
-    def argument(self, position: int) -> Register:
-        return read_context(self, Context.ARGUMENTS + position, POINTER)
+    def argument(self, position: Index) -> Register:
+        return read_context(self, position + int(Context.ARGUMENTS), POINTER)
 
     def reserve(self, floats: int) -> Register:
         """Memory that only this thread uses. It starts on a cache line and holds whatever was there before."""
@@ -66,9 +66,9 @@ def module(task: Task, architecture: str) -> str:
     )
 
 
-def read_context(code: Code, position: int, kind: Type = INDEX, context: Register | None = None) -> Register:
+def read_context(code: Code, position: Index, kind: Type = INDEX, context: Register | None = None) -> Register:
     context = Register(code, POINTER, "%context") if context is None else context
-    return code.load(kind, code.offset(context, int(position), INDEX))
+    return code.load(kind, code.offset(context, position, INDEX))
 
 
 @contextmanager

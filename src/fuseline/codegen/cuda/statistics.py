@@ -7,9 +7,9 @@ on most cards to be used for each number.
 from collections.abc import Callable
 
 from fuseline.codegen.cuda.code import Code, dot, where
-from fuseline.ir.graph import Statistic
 from fuseline.ir.kernels import Merge
 from fuseline.ir.layout import next_power_of_two
+from fuseline.ir.terms import Statistic
 
 LARGEST_MERGE_BLOCK = 2048
 

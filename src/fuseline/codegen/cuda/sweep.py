@@ -11,9 +11,9 @@ import numpy
 
 from fuseline.codegen.cuda.code import Code, Index, both, dot
 from fuseline.codegen.cuda.statistics import Accumulator
-from fuseline.ir.graph import CHANNEL, Constant, Function
 from fuseline.ir.kernels import GPU_TILE, Access, Apply, Load, Segment, Step, Sweep
 from fuseline.ir.layout import ceil_divide, dense_strides, next_power_of_two
+from fuseline.ir.terms import CHANNEL, Constant, Function
 
 # Rounds that a kernel loads at once if it only reads. On an H200 this took an eighth off the moments of a float32
 # tensor and a third off a float16 one's; kernels that also store gained nothing.

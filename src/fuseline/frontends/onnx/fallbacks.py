@@ -8,8 +8,8 @@ from typing import Any
 from numpy.lib.stride_tricks import as_strided
 
 from fuseline.ir.dtypes import OPAQUE
-from fuseline.ir.graph import Value
 from fuseline.ir.program import Fallback
+from fuseline.ir.terms import Value
 from fuseline.runtime import arrays
 from fuseline.runtime.threads import Dispatch, best_threads
 

@@ -7,7 +7,7 @@ import numpy
 import xxhash
 
 from fuseline.frontends.loaded import Port
-from fuseline.ir.graph import Shape
+from fuseline.ir.terms import Shape
 from fuseline.runtime.arrays import Array
 
 MAIN = ""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from fuseline.ir import maps
-from fuseline.ir.graph import AxisMap, Shape
 from fuseline.ir.layout import ceil_divide
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import AxisMap, Shape
 
 
 class Slide(NamedTuple):

@@ -12,9 +12,9 @@ from fuseline.frontends.onnx.files import Stored
 from fuseline.frontends.onnx.reference import type_of
 from fuseline.ir.builder import Builder
 from fuseline.ir.dtypes import FLOAT32, OPAQUE, DType
-from fuseline.ir.graph import RANK, External, Shape, Value
 from fuseline.ir.layout import as_field, dense_strides, significant
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import RANK, External, Shape, Value
 
 
 @dataclass(eq=False)

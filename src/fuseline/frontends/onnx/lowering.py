@@ -16,9 +16,10 @@ from fuseline.frontends.onnx.nodes import Node, nodes_of
 from fuseline.frontends.onnx.reading import array_of, fill_in, opsets_of, tensors_within
 from fuseline.ir.builder import Builder, Operand
 from fuseline.ir.dtypes import OPAQUE
-from fuseline.ir.graph import External, Graph, Origin, Shape, Value
+from fuseline.ir.graph import Graph
 from fuseline.ir.layout import dense_strides
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import External, Origin, Shape, Value
 
 Rule = Callable[..., Item | Sequence[Item]]
 """Takes the `Lowering`, and an item or None for each of the node's inputs."""

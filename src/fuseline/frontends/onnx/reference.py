@@ -16,8 +16,8 @@ from onnx.reference import ReferenceEvaluator
 from fuseline.frontends.onnx import geometry
 from fuseline.frontends.onnx.nodes import Node
 from fuseline.frontends.onnx.reading import opsets_of
-from fuseline.ir.graph import AxisMap
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import AxisMap
 from fuseline.runtime.arrays import Array
 
 

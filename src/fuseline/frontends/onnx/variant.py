@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from fuseline.frontends.onnx.fallbacks import ArrayFrontend, as_planned
 from fuseline.frontends.onnx.files import Files, Stored
-from fuseline.ir.graph import Value
+from fuseline.ir.bounds import verify_program
 from fuseline.ir.program import Program
-from fuseline.ir.verifier import verify_program
+from fuseline.ir.terms import Value
 from fuseline.perf.machine import Machine
 from fuseline.runtime.arrays import Array
 from fuseline.runtime.launch import CpuKernels

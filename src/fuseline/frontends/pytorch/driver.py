@@ -13,8 +13,8 @@ import torch
 from fuseline.codegen.cpu import jit
 from fuseline.frontends.pytorch.fallbacks import PyTorchFrontend
 from fuseline.frontends.pytorch.tensors import CPU, TensorResources
+from fuseline.ir.bounds import verify_program
 from fuseline.ir.program import Plan, Program
-from fuseline.ir.verifier import verify_program
 from fuseline.perf.gpu import H100, STAND_INS, Card, describe_card
 from fuseline.perf.machine import Machine, current_machine
 from fuseline.plan.options import Options, options_for

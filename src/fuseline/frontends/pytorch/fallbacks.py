@@ -12,9 +12,9 @@ from torch import Tensor, fx
 from torch.profiler import record_function
 
 from fuseline.frontends.pytorch import tensors, torch_internals
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, ZEROS, Shape, Value, Window
 from fuseline.ir.layout import dense_strides
 from fuseline.ir.program import Fallback
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, ZEROS, Shape, Value, Window
 
 PLAIN = (int, float, complex, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format)
 """The arguments that are data as they are."""

@@ -20,9 +20,9 @@ from fuseline.codegen.cuda.code import ENTRY
 from fuseline.codegen.cuda.generate import WARP_THREADS, Source, generate
 from fuseline.frontends.pytorch import tensors as buffers
 from fuseline.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType
-from fuseline.ir.graph import Value
 from fuseline.ir.kernels import Kernel
 from fuseline.ir.program import Launch, Run
+from fuseline.ir.terms import Value
 from fuseline.perf.machine import Machine
 
 ALIGNMENT = 16

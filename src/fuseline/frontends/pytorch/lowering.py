@@ -12,10 +12,11 @@ from fuseline.frontends.pytorch.fallbacks import PLAIN, Call, Named, Operand
 from fuseline.frontends.pytorch.tensors import our_dtype
 from fuseline.ir.builder import Builder
 from fuseline.ir.dtypes import OPAQUE
-from fuseline.ir.graph import RANK, External, Graph, Origin, Shape, Value, Window
+from fuseline.ir.graph import Graph
 from fuseline.ir.layout import as_field
 from fuseline.ir.normalization import Statistics
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import RANK, External, Origin, Shape, Value, Window
 from fuseline.plan.options import Options
 
 Deferred = Callable[[torch.Tensor], Value]

@@ -17,9 +17,10 @@ from fuseline.frontends.pytorch.limit import limited
 from fuseline.frontends.pytorch.lowering import ChoiceError, Lowering
 from fuseline.frontends.pytorch.rules import RULES
 from fuseline.frontends.pytorch.tensors import CPU, torch_dtype
-from fuseline.ir.graph import Graph, Value
+from fuseline.ir.graph import Graph
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.program import Plan
+from fuseline.ir.terms import Value
 from fuseline.perf.machine import Machine
 from fuseline.plan.planner import plan_graph
 

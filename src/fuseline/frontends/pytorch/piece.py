@@ -18,10 +18,10 @@ from fuseline.frontends.pytorch.lowering import ChoiceError
 from fuseline.frontends.pytorch.passes import Trace
 from fuseline.frontends.pytorch.recipes import Recipe, as_function, is_plain, key_of, start_passes
 from fuseline.frontends.pytorch.substitutions import run_substituted
-from fuseline.ir.graph import External
 from fuseline.ir.layout import reach
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.program import Fallback
+from fuseline.ir.terms import External
 from fuseline.runtime.runner import record
 
 

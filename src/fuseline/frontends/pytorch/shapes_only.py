@@ -9,7 +9,8 @@ from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.lowering import Lowering
 from fuseline.frontends.pytorch.rules import RULES
 from fuseline.frontends.pytorch.substitutions import SUBSTITUTES, Substituting
-from fuseline.ir.graph import Graph, Shape
+from fuseline.ir.graph import Graph
+from fuseline.ir.terms import Shape
 from fuseline.plan.options import Options
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fuseline.ir.dtypes import DType
-from fuseline.ir.graph import Value
 from fuseline.ir.layout import reach, significant
+from fuseline.ir.terms import Value
 from fuseline.runtime.pool import pool
 from fuseline.runtime.threads import Dispatch, pytorch_threads
 

@@ -4,6 +4,7 @@ Dynamo takes seconds to import, and the fused layers do without it, so it is imp
 """
 
 import ast
+import gc
 import logging
 import os
 import pkgutil
@@ -106,11 +107,22 @@ def tracing() -> Iterator[None]:
     from torch._dynamo.convert_frame import compile_lock
 
     # `keep_saved_tensors_intact` finds the trace through the context.
-    with compile_lock, torch._guards.tracing(torch._guards.TracingContext(None)):
+    with compile_lock, _collecting_seldom(), torch._guards.tracing(torch._guards.TracingContext(None)):
         # Where threads share this flag, another's compiled call would take the trace for its own without it.
         shared = "_is_compiling_flag" in vars(torch.compiler)
         with _set(vars(torch.compiler), {"_is_compiling_flag": True} if shared else {}):
             yield
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A trace makes millions of objects that last, and walking them again and again is a seventh of its time."""
+    young, *older = gc.get_threshold()
+    try:
+        gc.set_threshold(young and max(young, 50_000), *older)
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 @contextmanager
@@ -224,7 +236,12 @@ def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager
     if convert := getattr(decorator, "callback", None):
 
         def callback(frame: Any, *arguments: Any) -> Any:
-            with compile_lock, around(attempt := Attempt(frame.f_code)), _tracer_settings(attempt):
+            with (
+                compile_lock,
+                around(attempt := Attempt(frame.f_code)),
+                _tracer_settings(attempt),
+                _collecting_seldom(),
+            ):
                 result = convert(frame, *arguments)
                 attempt.traced = result.guarded_code is not None
             return result

@@ -9,10 +9,10 @@ from fuseline.frontends.onnx.items import Item, constant_item, require_field, re
 from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.ir import activations, normalization, operators
-from fuseline.ir.graph import CHANNEL, Value, Window
 from fuseline.ir.layout import channels_last, dense_strides
 from fuseline.ir.normalization import Scope
 from fuseline.ir.operators import DeclinedError, field_axis
+from fuseline.ir.terms import CHANNEL, Value, Window
 
 _ONE_VOXEL = Window((1, 1, 1), (1, 1, 1), (0, 0, 0))
 

@@ -10,8 +10,8 @@ from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.ir import activations, operators
 from fuseline.ir.builder import Builder, Operand
-from fuseline.ir.graph import Function, Value
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import Function, Value
 
 Formula = Callable[..., Any]
 """Takes the builder, an operand for each input, and the attributes by name."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fuseline.frontends.onnx.items import Item, field_shape
 from fuseline.frontends.onnx.lowering import Rule
-from fuseline.ir.graph import Shape, Value
+from fuseline.ir.terms import Shape, Value
 
 RULES: dict[str, Rule] = {}
 

@@ -11,9 +11,9 @@ from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.frontends.onnx.rules.windows import resampled
 from fuseline.ir import maps, operators
 from fuseline.ir.dtypes import FLOAT32, OPAQUE
-from fuseline.ir.graph import CHANNEL, Function
 from fuseline.ir.layout import dense_strides
 from fuseline.ir.operators import DeclinedError, field_axis
+from fuseline.ir.terms import CHANNEL, Function
 
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")

@@ -9,8 +9,8 @@ from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.ir import operators
 from fuseline.ir.builder import Builder
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Value, Window
 from fuseline.ir.operators import WIDEST_MAX_POOL, DeclinedError
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Value, Window
 
 _UNIT = Slide(1, 1, 1, 1, 1, 0, 0)
 

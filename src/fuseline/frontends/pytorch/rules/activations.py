@@ -10,8 +10,8 @@ from fuseline.frontends.pytorch.lowering import Fields, Lowering, Rule, example_
 from fuseline.frontends.pytorch.rules.registry import aten, lowers
 from fuseline.ir import activations
 from fuseline.ir.builder import Builder, Operand
-from fuseline.ir.graph import Value
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import Value
 
 Formula = TypeVar("Formula", bound=Rule)
 

@@ -8,9 +8,9 @@ from torch.fx import Node
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, Rule, example_of
 from fuseline.frontends.pytorch.rules.registry import aten, lowers, operands
 from fuseline.ir import activations, operators
-from fuseline.ir.graph import Function
 from fuseline.ir.layout import as_field
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import Function
 
 
 def _arithmetic(function: Function) -> Rule:

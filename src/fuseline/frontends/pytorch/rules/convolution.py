@@ -4,9 +4,9 @@ from torch.fx import Node
 
 from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, example_of
 from fuseline.frontends.pytorch.rules.registry import aten, lowers, only, require_cpu
-from fuseline.ir.graph import DEPTH, Shape, Statistic, Value, Window
 from fuseline.ir.layout import as_field, planned
 from fuseline.ir.operators import DeclinedError, per_axis
+from fuseline.ir.terms import DEPTH, Shape, Statistic, Value, Window
 from fuseline.perf.delegation import delegation_saves
 
 

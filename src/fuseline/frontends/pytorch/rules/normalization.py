@@ -7,9 +7,9 @@ from torch.fx import Node
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
 from fuseline.frontends.pytorch.rules.registry import aten, lowers, only, source_of
 from fuseline.ir import normalization
-from fuseline.ir.graph import Value
 from fuseline.ir.normalization import BATCH_SCOPE, Scope, Statistics
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import Value
 
 
 def _require_vectors(*operands: Node | None) -> None:

@@ -11,9 +11,9 @@ from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu
 from fuseline.frontends.pytorch.torch_internals import MEAN, NO_REDUCTION
 from fuseline.ir import activations, operators
 from fuseline.ir.builder import Operand
-from fuseline.ir.graph import BATCH, CHANNEL, DEPTH, RANK, External, Statistic, Value
 from fuseline.ir.layout import dense_strides
 from fuseline.ir.operators import DeclinedError, field_axis
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, External, Statistic, Value
 
 
 def _reduction(mean: bool) -> Rule:

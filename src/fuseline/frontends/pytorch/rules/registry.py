@@ -9,8 +9,8 @@ from torch.fx import Node
 
 from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, Rule
 from fuseline.ir.builder import Operand
-from fuseline.ir.graph import Value
 from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import Value
 
 aten = torch.ops.aten
 RULES: dict[Any, Rule] = {}

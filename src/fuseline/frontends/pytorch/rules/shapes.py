@@ -9,9 +9,9 @@ from torch.fx import Node
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
 from fuseline.frontends.pytorch.rules.registry import ALIASES, aten, lowers, operands
 from fuseline.ir import operators
-from fuseline.ir.graph import CHANNEL, Function
 from fuseline.ir.layout import as_field
 from fuseline.ir.operators import DeclinedError, field_axis
+from fuseline.ir.terms import CHANNEL, Function
 
 
 @lowers(*ALIASES, aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)

@@ -13,9 +13,9 @@ from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
 from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu, source_of
 from fuseline.ir import maps
 from fuseline.ir.dtypes import INT64
-from fuseline.ir.graph import CHANNEL, DEPTH, RANK, AxisMap, External, Shape, Value, Window
 from fuseline.ir.layout import as_field, channels_last
 from fuseline.ir.operators import WIDEST_MAX_POOL, DeclinedError, per_axis
+from fuseline.ir.terms import CHANNEL, DEPTH, RANK, AxisMap, External, Shape, Value, Window
 
 Maps = Callable[..., Sequence[AxisMap | None]]
 """Takes the lengths of the input's and of the output's voxel axes, then the operator's further arguments."""
