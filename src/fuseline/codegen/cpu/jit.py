@@ -61,9 +61,13 @@ def _target_machine(cpu: Host) -> Any:
     return target.create_target_machine(cpu=cpu.cpu, features=cpu.features, opt=2, jit=True, **model)
 
 
+# Setting one up is a seventh of a kernel's time. An `Executable` cannot share it, as it takes its own with it.
+_shared_machine = cache(_target_machine)
+
+
 def compile_object(text: str, cpu: Host) -> bytes:
     with _lock:
-        machine = _target_machine(cpu)
+        machine = _shared_machine(cpu)
         return bytes(machine.emit_object(_optimized(text, cpu, machine)))
 
 
