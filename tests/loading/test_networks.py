@@ -1,0 +1,63 @@
+"""Other people's networks, as PyTorch's two exporters write them."""
+
+from pathlib import Path
+
+import nibabel
+import numpy
+import pytest
+import torch
+from onnx_support import assert_as_onnx_runtime, assert_close, export, random
+from support import import_monai, randomized
+
+import fuseline
+
+nets = import_monai().networks.nets
+MESHNET = Path(__file__).parents[3] / "shared/data/models/meshnet.onnx"
+NETWORKS = {
+    "UNet": lambda: nets.UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1),
+    "SegResNet": lambda: nets.SegResNet(3, 8, 1, 2, blocks_down=(1, 1), blocks_up=(1,)),
+    "DynUNet": lambda: nets.DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], filters=[4, 8, 16]),
+    "BasicUNet": lambda: nets.BasicUNet(3, 1, 2, (4, 4, 8, 8, 16, 4)),
+    "AttentionUnet": lambda: nets.AttentionUnet(3, 1, 2, (4, 8, 16), (2, 2)),
+    "VNet": lambda: nets.VNet(3, 1, 2),
+    "HighResNet": lambda: nets.HighResNet(3, 1, 2),
+    "DenseNet": lambda: nets.DenseNet(3, 1, 2, 8, 4, (4, 2)),
+    "ResNet": lambda: nets.resnet10(spatial_dims=3, n_input_channels=1, num_classes=3, widen_factor=0.125),
+}
+QUICK = ("SegResNet", "DenseNet")
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in NETWORKS])
+def test_monai(name, dynamo, tmp_path):
+    module, x = randomized(NETWORKS[name]()), random(1, 1, 32, 32, 32)
+    path = export(module, (torch.from_numpy(x),), tmp_path / "m.onnx", dynamo=dynamo, input_names=["x"])
+    assert_as_onnx_runtime(path, {"x": x}, tolerance=1e-4)
+    if name in ("UNet", "SegResNet") and not (dynamo and name == "SegResNet"):
+        other = torch.randn(2, 1, 16, 24, 32)
+        assert_close(fuseline.load(path)(other.numpy()), module(other).detach().numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(("dynamo", "opset"), [(False, 11), (False, 13), (True, 18), (True, 21)])
+def test_opsets_and_dynamic_axes(dynamo, opset, tmp_path):
+    axes = (
+        {"dynamic_shapes": [{2: "depth", 3: "height"}]}
+        if dynamo
+        else {"dynamic_axes": {"x": {2: "depth", 3: "height"}}}
+    )
+    module, example = randomized(NETWORKS["SegResNet"]()), (torch.randn(1, 1, 8, 8, 8),)
+    path = export(module, example, tmp_path / "m.onnx", dynamo=dynamo, opset_version=opset, input_names=["x"], **axes)
+    assert_as_onnx_runtime(path, {"x": random(1, 1, 12, 6, 8)}, tolerance=1e-4)
+
+
+@pytest.mark.skipif(not MESHNET.exists(), reason="the trained MeshNet is not here")
+def test_a_trained_meshnet_on_a_real_brain(tmp_path):
+    import onnx
+
+    brain = nibabel.load(Path(nibabel.__file__).parent / "tests/data/anatomical.nii").get_fdata(dtype=numpy.float32)
+    model, x = onnx.load(MESHNET), numpy.ascontiguousarray(brain[None, None] / brain.max())
+    # ONNX Runtime holds a file to its declared size.
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.ClearField("shape")
+    assert_as_onnx_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-4)
+    assert fuseline.verify(MESHNET, x)
