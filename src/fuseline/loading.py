@@ -43,6 +43,9 @@ def _load_archive(path: Path, threads: int | None) -> LoadedModel:
         raise ValueError(f"{path} is a zip archive, and not ONNX; if it is PyTorch's and you trust it, rename it .pt")
     try:
         with zipfile.ZipFile(path) as archive:
+            # What is left of a truncated archive may end with a whole one that was within it.
+            if all(entry.header_offset for entry in archive.infolist()):
+                raise zipfile.BadZipFile
             names = {name.rpartition("/")[2] for name in archive.namelist()}
     except zipfile.BadZipFile:
         raise ValueError(f"{path} is a truncated or damaged archive; copy it again") from None

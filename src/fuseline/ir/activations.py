@@ -77,12 +77,15 @@ def tanh(builder: Builder, x: Value) -> Value:
     return builder.divide(grown, builder.add(grown, 2.0))
 
 
+def log1p(builder: Builder, x: Value) -> Value:
+    """From zero up. Adding one would round a small number's digits away."""
+    series = builder.multiply(x, _polynomial(builder, x, [(-1) ** power / (power + 1) for power in range(6)]))
+    return builder.select(builder.less(x, 0.05), series, builder.apply(Function.LOG, builder.add(x, 1.0)))
+
+
 def softplus(builder: Builder, x: Value) -> Value:
     small = exp(builder, builder.apply(Function.NEGATE, absolute(builder, x)))
-    # Adding one would round a small number's digits away.
-    series = builder.multiply(small, _polynomial(builder, small, [(-1) ** power / (power + 1) for power in range(6)]))
-    rest = builder.select(builder.less(small, 0.05), series, builder.apply(Function.LOG, builder.add(small, 1.0)))
-    return builder.add(relu(builder, x), rest)
+    return builder.add(relu(builder, x), log1p(builder, small))
 
 
 def erf(builder: Builder, x: Value) -> Value:

@@ -6,7 +6,7 @@ from fuseline.ir.kernels import Correlate
 from fuseline.ir.program import Launch
 from fuseline.runtime.runner import Event
 
-_CONVOLUTIONS = ("aten.convolution", "Conv", "ConvTranspose")
+_CONVOLUTIONS = ("aten.convolution", "aten._convolution", "Conv", "ConvTranspose")
 
 
 def convolutions_in(events: Iterable[Event]) -> tuple[int, int]:

@@ -66,6 +66,10 @@ def slides(
 
 
 def average(slide: Slide, counts_padding: bool) -> AxisMap | None:
+    overhangs = (slide.outputs - 1) * slide.stride + slide.reach > slide.before + slide.inputs + slide.after
+    if counts_padding and overhangs and slide.dilation > 1:
+        raise DeclinedError("onnx and ONNX Runtime disagree on a dilated window that ends beyond the padding")
+
     def row(start: int) -> maps.Row:
         places = range(start, min(start + slide.reach, slide.inputs + slide.after), slide.dilation)
         inside = [place for place in places if 0 <= place < slide.inputs]

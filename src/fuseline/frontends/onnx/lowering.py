@@ -146,6 +146,9 @@ class Lowering(Forms):
             pair for pair in pairs if pair[1].dtype != OPAQUE and prod(pair[1].shape) <= _MOST_NUMBERS_FOR_INFERENCE
         )
         data = {name: numpy_helper.from_array(item.constant) for name, item in small if item.constant is not None}
+        if node.operator == "Pad" and (axes := node.formal_inputs.get("axes", "")) in data:
+            # They may be int32, which onnx's inference does not read.
+            data[axes] = numpy_helper.from_array(self._items[axes].constant.astype(numpy.int64))
         types = {name: item.type for name, item in pairs}
         if any(not kind.WhichOneof("value") for kind in types.values()):
             found = {}

@@ -75,8 +75,15 @@ def softmax(lowering: Lowering, x: Item) -> Item:
     require_field(x)
     if field_axis(axis := lowering.get("axis"), len(x.shape)) != CHANNEL:
         raise DeclinedError(f"softmax is only fused across channels, and this is across axis {axis}")
-    result = operators.softmax(lowering.builder, lowering.field(x), lowering.node.operator == "LogSoftmax")
-    return computed(result, len(x.shape))
+    builder, field = lowering.builder, lowering.field(x)
+    if lowering.node.operator == "Softmax":
+        return computed(operators.softmax(builder, field, logarithm=False), len(x.shape))
+    # The standard keeps the digits of a logarithm near zero, so the largest term stays out of the sum.
+    shifted = builder.subtract(field, builder.reduce_channels(field, maximum=True))
+    is_largest = builder.equal(shifted, 0.0)
+    ties = builder.subtract(builder.reduce_channels(builder.select(is_largest, 1.0, 0.0)), 1.0)
+    rest = builder.reduce_channels(builder.select(is_largest, 0.0, activations.exp(builder, shifted)))
+    return computed(builder.subtract(shifted, activations.log1p(builder, builder.add(ties, rest))), len(x.shape))
 
 
 @lowers("ReduceMean", "ReduceSum", "GlobalAveragePool")
@@ -107,6 +114,8 @@ def _product(lowering: Lowering, rows: Value, weight: Value) -> Value:
 
 @lowers("Gemm")
 def general_product(lowering: Lowering, left: Item, right: Item, addend: Item | None = None) -> Item:
+    if len(left.shape) != 2:
+        raise DeclinedError("only a product of two matrices has a kernel")
     builder, rows = lowering.builder, _matrix(lowering, left, True) if lowering.get("transA") else lowering.field(left)
     product = _product(lowering, rows, _matrix(lowering, right, not lowering.get("transB")))
     result = activations.scaled(builder, product, lowering.get("alpha"))

@@ -21,7 +21,7 @@ def _window(
     )
 
 
-@lowers(aten.convolution.default)
+@lowers(aten.convolution.default, aten._convolution.default)
 def convolution(
     lowering: Lowering,
     x: Node,
@@ -33,6 +33,7 @@ def convolution(
     transposed: bool,
     output_padding: list[int],
     groups: int,
+    *_cudnn_settings: bool,
 ) -> Fields:
     require_cpu(lowering, "convolutions stay with cuDNN")
     filters, shape = lowering.field(weight), lowering.result_shape
