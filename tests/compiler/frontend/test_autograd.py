@@ -166,6 +166,36 @@ def test_second_derivatives_by_the_weights_with_an_input_that_is_passed_twice():
     assert_same_use(Function(lambda self, a, b, c: self.layers(a * b + c), layers=smooth()), use)
 
 
+class Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x, result := x.square().exp())
+        return result
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient * context.saved_tensors[0] * context.saved_tensors[1]
+
+
+def test_second_derivatives_through_a_users_function():
+    model = Function(lambda self, x: Exponential.apply(self.layers(x)), layers=smooth())
+    assert_same_use(model, lambda model, random: hvp(lambda t: model(t).sum(), random(*SHAPE), random(*SHAPE)))
+
+
+def test_dropout_that_drops_nothing_returns_its_own_input():
+    def use(model, random):
+        features, dropped = model(random(*SHAPE))
+        return torch.autograd.grad(features.sum() + dropped.square().sum(), [dropped, model.layer.weight])
+
+    model = Function(lambda self, x: ((y := self.layer(x)), self.drop(y)), layer=convolution(3), drop=nn.Dropout())
+    assert_same_use(model.eval(), use)
+
+
+def test_a_head_whose_result_is_dropped_still_draws_its_random_numbers():
+    model = Function(lambda self, x: (self.head(y := self.layers(x)), y * 2)[1], layers=smooth(), head=nn.Dropout())
+    assert_same_use(model, lambda model, random: (model(random(*SHAPE)), torch.rand(3)))
+
+
 def test_a_graph_that_is_not_retained_is_freed():
     loss = fuseline.compile(smooth())(torch.randn(SHAPE)).sum()
     loss.backward()

@@ -14,6 +14,7 @@ from fuseline.frontends.pytorch.checkpoints import Checkpointed
 from fuseline.frontends.pytorch.cuts import cut, tensors_of
 from fuseline.frontends.pytorch.driver import has_no_kernels_at_all
 from fuseline.frontends.pytorch.piece import Piece
+from fuseline.frontends.pytorch.repairs import repair
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any], *, frozen: bool = False) -> Callable[..., Any]:
@@ -23,6 +24,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], *, frozen: bo
     if missing or has_no_kernels_at_all():
         return module.forward
     numbers = [torch_internals.is_wrapped_number(node) for node in module.graph.find_nodes(op="placeholder")]
+    repair(module)
     compiled = _compile(module, frozen)
 
     def run(*arguments: Any) -> Any:

@@ -5,6 +5,7 @@ wherever its caller could tell that from what eager does. Most are one piece.
 """
 
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ Step = fx.Node | list[fx.Node]
 
 # They raise on a singular matrix, a check that PyTorch 2.11 drops from a trace.
 _CHECKED = {"inverse", "cholesky", *(f"linalg_{name}" for name in ("inv", "cholesky", "solve", "lu_factor"))}
+_DRAWS = re.compile("dropout|^rand|bernoulli|^normal$|multinomial|poisson|rrelu|gumbel")
 
 
 def cut(
@@ -68,7 +70,7 @@ def is_written(example: Tensor) -> bool:
 def _choose_steps(graph: fx.Graph, alone: set[fx.Node]) -> list[Step]:
     nodes = [node for node in graph.nodes if node.op.startswith("call_")]
     facts = {node: _Facts(node) for node in nodes}
-    alone |= {node for node in nodes if str(getattr(node.target, "__name__", node.target)) in _CHECKED}
+    alone |= {node for node in nodes if _name(node) in _CHECKED} | _unused_draws(graph, facts)
     returned = {id(tensor) for tensor in tensors_of(graph.output_node().all_input_nodes) if tensor.requires_grad}
     modes = [node.args[0] for node in nodes if torch_internals.sets_grad_mode(node)]
     changes_mode = bool(modes) and modes[-1] != torch.is_grad_enabled()
@@ -97,6 +99,19 @@ class _Facts:
         self.learns = any(tensor.requires_grad for tensor in (*self.results, *self.same))
         self.is_view = bool(made & read) and not self.same
         self.only_sets_state = not operands and not self.results and not _is_number(node)
+
+
+def _unused_draws(graph: fx.Graph, facts: dict[fx.Node, _Facts]) -> set[fx.Node]:
+    """A trace would drop them, and all later random numbers would differ from eager's."""
+    used = set(graph.output_node().all_input_nodes)
+    for node in reversed(facts):
+        if node in used or facts[node].same:
+            used.update([node, *node.all_input_nodes])
+    return {node for node in facts if node not in used and _DRAWS.search(_name(node))}
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
 
 
 def _split(nodes: list[fx.Node], facts: dict[fx.Node, _Facts], alone: set[fx.Node], returned: set[int]) -> list[Step]:

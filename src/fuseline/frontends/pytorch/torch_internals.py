@@ -326,6 +326,11 @@ def is_checkpoint(node: fx.Node) -> bool:
     return node.op == "call_function" and getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
 
 
+def is_custom_function(node: fx.Node) -> bool:
+    """A user's `autograd.Function`. Its arguments are forward's graph, backward's, and then its own."""
+    return node.op == "call_function" and getattr(node.target, "__name__", "") == "autograd_function_apply"
+
+
 def sets_grad_mode(node: fx.Node) -> bool:
     return node.target is torch._C._set_grad_enabled
 
