@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support import Ran, import_monai
 
+from fuseline.frontends.onnx.rules import RULES
 from fuseline.runtime.runner import recording
 
 ROOT = Path(__file__).parent.parent
@@ -39,3 +40,8 @@ def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(package):
     # A dataclass without a docstring is given its signature as one.
     texts = {name: getattr(module, name).__doc__ or "" for name in module.__all__}
     assert [name for name, text in texts.items() if not text or text.startswith(f"{name}(")] == []
+
+
+def test_the_manual_lists_each_onnx_operator_with_a_kernel():
+    table = "".join(re.findall(r"^\|.*", (ROOT / "docs/model-files.md").read_text("utf-8"), re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", table)) == set(RULES)

@@ -45,7 +45,7 @@ class _Line:
                 self._write("")
 
     def _watch(self) -> None:
-        while self.is_watched:
+        while True:
             time.sleep(REFRESH_SECONDS)
             with self.lock:
                 if not self.waits:

@@ -17,7 +17,7 @@ from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*reference implementation")
 
-# They only ever rename, and onnx has no case of a cast from float32 to itself.
+# They compute nothing themselves.
 WITHOUT_KERNELS = {"Cast", "CastLike", "Dropout", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 # Every case of theirs is along an axis, or of a type, that has no kernel.
 DECLINED = {"Pow", "Tile"}

@@ -1,4 +1,5 @@
 import json
+import platform
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from fuseline.ir.kernels import Correlate
 from fuseline.perf.cost import seconds
 from fuseline.perf.fitting import Timing, fit_profile
 from fuseline.perf.machine import current_machine, identity
+from fuseline.perf.processor import vector_unit
 from fuseline.perf.profile import BUILT_IN, FAMILIES, load_profile, save_profile
 from fuseline.perf.work import Demand, Work
 from fuseline.runtime.runner import recording
@@ -94,3 +96,8 @@ def test_the_fit_finds_another_machines_unit_times_through_noise_and_outliers():
     profile = fit_profile(timings, BUILT_IN.ceilings, threads=4)
     assert profile.unit_seconds._replace(tasks=truth.tasks) == pytest.approx(truth, rel=0.15, abs=0)
     assert all(0.95 < scores.model_accuracy < 0.99 for scores in profile.scores)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="PyTorch has other names there")
+def test_the_target_in_a_profiles_identity_is_what_pytorch_finds():
+    assert vector_unit() == torch.backends.cpu.get_cpu_capability().lower().replace("default", "sse")

@@ -105,7 +105,7 @@ def _unused_draws(graph: fx.Graph, facts: dict[fx.Node, _Facts]) -> set[fx.Node]
     """A trace would drop them, and all later random numbers would differ from eager's."""
     used = set(graph.output_node().all_input_nodes)
     for node in reversed(facts):
-        if node in used or facts[node].same:
+        if node in used or any(map(is_written, facts[node].same)):
             used.update([node, *node.all_input_nodes])
     return {node for node in facts if node not in used and _DRAWS.search(_name(node))}
 

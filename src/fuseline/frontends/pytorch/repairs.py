@@ -31,7 +31,7 @@ def repair(module: fx.GraphModule) -> None:
 
 
 def _drops_nothing(node: fx.Node) -> bool:
-    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    given: dict[str, object] = {**dict(zip(("input", "p", "training"), node.args, strict=False)), **node.kwargs}
     return bool(node.args) and (given.get("training") is False or given.get("p") == 0)
 
 
