@@ -113,6 +113,18 @@ def test_a_hook_on_a_feature_map_changes_the_gradients_before_it():
     assert_same_use(smooth(), use)
 
 
+def test_a_hook_that_forward_registers_on_a_feature_map_counts_in_the_gradient_that_it_retains():
+    def use(model, random):
+        kept = []
+        model[2].register_forward_hook(lambda _, __, y: (y.register_hook(torch.neg), kept.append(y))[1])
+        output = model(random(*SHAPE))
+        kept[0].retain_grad()
+        output.backward(random(*output.shape))
+        return kept[0].grad, gradients(model)
+
+    assert len(assert_same_use(smooth(), use).kernels(CorrelateGradient)) == 2
+
+
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize(
     "derive",

@@ -104,9 +104,11 @@ class _Facts:
 def _unused_draws(graph: fx.Graph, facts: dict[fx.Node, _Facts]) -> set[fx.Node]:
     """A trace would drop them, and all later random numbers would differ from eager's."""
     used = set(graph.output_node().all_input_nodes)
+    visible = _memory(tensors_of([*used, *graph.find_nodes(op="placeholder")]))
     for node in reversed(facts):
-        if node in used or any(map(is_written, facts[node].same)):
+        if node in used or _memory(filter(is_written, facts[node].same)) & visible:
             used.update([node, *node.all_input_nodes])
+            visible |= _memory(tensors_of(node.all_input_nodes))
     return {node for node in facts if node not in used and _DRAWS.search(_name(node))}
 
 

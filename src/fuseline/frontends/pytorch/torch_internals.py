@@ -52,6 +52,7 @@ _TRACER_NEEDS = """
     _dynamo.config.recompile_limit _dynamo.config.skip_nnmodule_hook_guards _dynamo.config.optimize_ddp
     _dynamo.config.use_recursive_dict_tags_for_guards _dynamo.config.skip_tensor_guards_with_matching_dict_tags
     _dynamo.convert_frame.compile_lock _dynamo.trace_rules.get_torch_obj_rule_map
+    _dynamo.exc.unimplemented _dynamo.variables.TensorVariable.method_register_hook
     _dynamo.variables.UserFunctionVariable _jit_internal _ops.OpOverload _unpack_dual _C._set_grad_enabled
     _functorch.aot_autograd.aot_function _functorch._aot_autograd.functional_utils.has_data_mutation
     _library.fake_class_registry.FakeScriptObject nn.modules.module._has_any_global_hook
@@ -254,9 +255,12 @@ def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager
 
 @contextmanager
 def _tracer_settings(attempt: Attempt) -> Iterator[None]:
+    from unittest import mock
+
     from torch._dynamo import config
+    from torch._dynamo.exc import unimplemented
     from torch._dynamo.trace_rules import get_torch_obj_rule_map
-    from torch._dynamo.variables import UserFunctionVariable
+    from torch._dynamo.variables import TensorVariable, UserFunctionVariable
 
     def note_limit(record: logging.LogRecord) -> bool:
         """Dynamo only says so in its log. Its advice there, as on `item`, is for settings that would not help."""
@@ -264,6 +268,11 @@ def _tracer_settings(attempt: Attempt) -> Iterator[None]:
         attempt.reached_limit |= reached
         return not reached and "Graph break from `Tensor.item()`" not in str(record.msg)
 
+    def break_graph(*_: Any, **__: Any) -> None:
+        """Dynamo would put an operator in the hook's place, and the tensor itself would get the unhooked gradient."""
+        unimplemented(gb_type="register_hook", context="", explanation="PyTorch registers this hook itself.", hints=[])
+
+    real_hooks = mock.patch.object(TensorVariable, "method_register_hook", break_graph)
     # MONAI calls `torch.jit.isinstance` between layers, where Dynamo would break the graph.
     helpers = [getattr(torch._jit_internal, name, None) for name in ("_isinstance", "get_origin", "check_args_exist")]
     rules = {f: UserFunctionVariable for f in (torch.jit.isinstance, *helpers) if isinstance(f, FunctionType)}
@@ -281,7 +290,7 @@ def _tracer_settings(attempt: Attempt) -> Iterator[None]:
     for log in logs:
         log.addFilter(note_limit)
     try:
-        with settings, _set(get_torch_obj_rule_map(), rules):
+        with settings, _set(get_torch_obj_rule_map(), rules), real_hooks:
             yield
     finally:
         for log in logs:
