@@ -19,6 +19,7 @@ from fuseline.runtime.runner import recording
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.without_compile
 def test_the_output_uses_the_biased_variance_and_the_running_one_the_unbiased(fused):
     layer = FusedBatchNorm1d(1) if fused else fuseline.compile(nn.BatchNorm1d(1))
     with recording() as events:

@@ -199,3 +199,30 @@ def test_other_dtypes_run_in_the_reference():
     ]
     model = model_of(nodes, {"x": (x := random(1, 3, 9, 9))}, {"w": random(4, 3, 3, 3).astype("float16")})
     assert "float16" in assert_as_onnx_runtime(model, {"x": x}, ["Cast", "Conv"], tolerance=1e-3).fallbacks["Conv"]
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_max_poolings_indices(order):
+    pool = node(
+        "MaxPool", ["r"], ["y", "z"], kernel_shape=[2, 3], strides=[2, 2], pads=[1, 0, 0, 1], storage_order=order
+    )
+    check([node("Relu", ["x"], ["r"]), pool], random(2, 3, 6, 7), fallbacks=["MaxPool"], outputs=["y", "z"])
+
+
+def test_a_loop_without_a_condition_stacks_its_results_and_has_the_old_softmax():
+    kinds = {"i": TensorProto.INT64, "c": TensorProto.BOOL, "d": TensorProto.BOOL}
+    inputs, outputs = (
+        [helper.make_tensor_value_info(n, kinds.get(n, TensorProto.FLOAT), [] if n in kinds else None) for n in names]
+        for names in ("ica", "dbs")
+    )
+    steps = [node("Identity", ["c"], ["d"]), node("Add", ["a", "r"], ["b"]), node("Softmax", ["b"], ["s"])]
+    loop = node("Loop", ["n", "", "x"], ["y", "z"], body=helper.make_graph(steps, "body", inputs, outputs))
+    check([node("Relu", ["x"], ["r"]), loop], random(2, 3, 4), {"n": 3}, ["Loop"], outputs=["y", "z"], opset=11)
+
+
+@pytest.mark.parametrize(("length", "activation", "message"), [(2, "Tanh", "several lengths"), (3, "Relu", "Relu")])
+def test_a_recurrent_layer_that_the_reference_would_get_wrong_is_refused(length, activation, message):
+    layer = node("RNN", ["x", "w", "r", "", "lengths"], ["y"], hidden_size=4, activations=[activation])
+    weights = {"w": random(1, 4, 5), "r": random(1, 4, 4), "lengths": numpy.int32([3, length])}
+    with pytest.raises(ValueError, match=message):
+        fuseline.load(model_of([layer], {"x": (x := random(3, 2, 5))}, weights).SerializeToString())(x)

@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 from onnx_support import assert_close, random
-from support import HAS_TORCHSCRIPT, Ran, needs_torchscript, randomized
+from support import HAS_TORCHSCRIPT, Function, Ran, needs_torchscript, randomized
 from torch import nn
 from torch.nn import functional
 
@@ -95,3 +95,26 @@ def test_a_branch_on_the_data_stays_with_pytorch_with_one_warning(tmp_path):
     with pytest.warns(UserWarning, match="cannot trace") as caught:
         assert (model(x) == 2).all() and (model(-x) == 1).all()
     assert len(caught) == 1
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count = self.count + 1
+        return x * self.count
+
+
+@needs_torchscript
+def test_a_state_goes_on_from_call_to_call(tmp_path):
+    model = fuseline.load(save("scripted", Counting(), (), tmp_path / "m.pt"))
+    with pytest.warns(UserWarning, match="keeps a state"):
+        assert [model(numpy.ones(1, "f")).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_dictionarys_keys_name_the_outputs(tmp_path):
+    module, x = Function(lambda _, x: {"z": x + 1, "a": x * 2}), torch.ones(2, 3) * 5
+    model = fuseline.load(save("exported", module, (x,), tmp_path / "m.pt"))
+    assert [y[0, 0] for y in model.run(["a", "z"], {model.get_inputs()[0].name: x})] == [10, 6]

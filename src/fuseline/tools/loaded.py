@@ -38,7 +38,7 @@ def random_inputs(model: LoadedModel, shapes: Sequence[Sequence[int]]) -> list[A
         shape: Any = shapes[index] if index < len(shapes) else port.shape
         if shape is None or not all(isinstance(size, int) and size > 0 for size in shape):
             raise SubjectError(
-                f"{model.name} does not fix the shape of {port.name!r}, {port.shape or ''}; "
+                f"{model.name} does not fix the shape of {port.name!r}; "
                 "pass an input, or from a shell give its shape as in --input 1,1,64,64,64"
             )
         process.require_memory(4 * prod(shape), f"an input of shape {tuple(shape)}")

@@ -34,6 +34,7 @@ def test_narrow_dtypes(norm, dtype, layout, guarded_buffers):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.without_compile
 def test_statistics_of_narrow_tensors_are_float32(dtype):
     layer, x = FusedBatchNorm3d(8, momentum=1.0), (3000 + 1000 * torch.randn(2, 8, 9, 10, 11)).to(dtype)
     with recording() as events:
@@ -52,6 +53,7 @@ def test_a_conversion_inside_a_kernel_still_rounds():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.without_compile
 def test_reductions_fill_the_chip_and_repeat_their_bits(layout):
     layer, x = FusedBatchNorm3d(16), layout(torch.randn(1, 16, 24, 28, 32)).requires_grad_()
     gradient, runs = torch.randn_like(x), []
@@ -66,6 +68,7 @@ def test_reductions_fill_the_chip_and_repeat_their_bits(layout):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.without_compile
 def test_offsets_beyond_32_bits(axis):
     strides, elements = [256, 64, 1], (1 << 32) + 1024
     strides[axis] = 1 << 31

@@ -81,6 +81,7 @@ def distance(result, reference):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.without_compile
 def test_forward_and_backward(name, guarded_buffers):
     info = operator_infos()[name]
     samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=True))

@@ -139,6 +139,7 @@ def test_torch_save_takes_the_model_and_its_pooled_results():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.without_compile
 def test_export_to_onnx(x):
     reference = pytest.importorskip("onnx.reference")
     model, file = fuseline.compile(randomized(smooth().append(FusedBatchNorm2d(4))).eval()), io.BytesIO()

@@ -1,11 +1,14 @@
 """A piece's plan comes from the disk when all that shaped it is the same, and only then."""
 
 import copy
+import functools
 
+import numpy
 import pytest
 import torch
 from support import Function, assert_same_use, gradients, randomized
 from torch import nn
+from torch.nn import functional
 
 from fuseline.frontends.pytorch import piece
 
@@ -50,3 +53,20 @@ def test_a_users_operator_is_traced_every_time(traces):
         model = Function(lambda self, x: torch.ops.tests.double(self.layer(x)), layer=nn.Conv2d(3, 5, 3))
         assert_same_use(copy.deepcopy(model), step)
         assert len(traces) == count
+
+
+def test_a_users_function_under_one_of_pytorchs_names_is_traced_every_time(traces):
+    for factor in (2, 3):
+        scaled = torch.compiler.allow_in_graph(functools.wraps(functional.silu)(lambda x, factor=factor: factor * x))
+        assert_same_use(Function(lambda self, x, f=scaled: f(self.layer(x)), layer=nn.Conv2d(3, 5, 3)), step)
+    assert len(traces) == 2
+
+
+def test_a_number_of_numpys_may_change_between_calls(traces):
+    def use(model, random):
+        first, model.scale = step(model, random)[0], numpy.sqrt(3)
+        return first, step(model, random)
+
+    assert_same_use(
+        Function(lambda self, x: self.layer(x) * self.scale, layer=nn.Conv2d(3, 5, 3), scale=numpy.sqrt(2)), use
+    )

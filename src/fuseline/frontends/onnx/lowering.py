@@ -36,8 +36,8 @@ class Lowering(Forms):
         """The one being lowered."""
         self.inferred: list[Item] = []
         """Its results as onnx infers them."""
-        self.has_other_size = False
-        """Whether an input's size is not the fixed one that the file declares."""
+        self.resized_axes: set[int] = set()
+        """Those along which an input's size is not the fixed one that the file declares."""
         self._model, self._contents, self._files, self._rules = model, contents, files, rules
         self._items: dict[str, Item] = {}
 
@@ -45,8 +45,8 @@ class Lowering(Forms):
         for port, kind in zip(self._contents.inputs, inputs, strict=True):
             item = self._items[port.name] = inferred_item(kind)
             item.tensor = self.builder.input(item.shape, dense_strides(item.shape), item.dtype)
-            sizes = zip(port.shape or (), item.shape, strict=False)
-            self.has_other_size |= any(isinstance(fixed, int) and fixed != size for fixed, size in sizes)
+            sizes = enumerate(zip(port.shape or (), item.shape, strict=False))
+            self.resized_axes |= {axis for axis, (fixed, size) in sizes if isinstance(fixed, int) and fixed != size}
         return self.builder.graph(
             [self.dense(item) for item in self._lower_graph(self._model.graph, self._contents.weights)]
         )
@@ -56,17 +56,9 @@ class Lowering(Forms):
         self._add_weights(self._model.graph, self._contents.weights)
         values = {name: prepare(item.constant) for name, item in self._items.items()}
         values |= {port.name: prepare(x) for port, x in zip(self._contents.inputs, inputs, strict=True)}
-        nodes, results = list(nodes_of(self._model.graph, opsets_of(self._model))), self._contents.outputs
-        last_reader = {name: node for node in nodes for name in node.reads} | {port.name: None for port in results}
-        for node in nodes:
-            for tensor in tensors_within(node.proto):
-                fill_in(tensor, self._files)
-            found = reference.evaluate(node, [values[name] for name in node.reads])
-            values |= zip(node.writes, map(prepare, found), strict=False)
-            for name in node.reads:
-                if last_reader[name] is node:
-                    del values[name]
-        return [values[port.name] for port in results]
+        for tensor in (tensor for node in self._model.graph.node for tensor in tensors_within(node)):
+            fill_in(tensor, self._files)
+        return reference.evaluate_graph(self._model.graph, opsets_of(self._model), values, prepare)
 
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute, or the constant input that has taken its place in later opsets, as Python's numbers."""

@@ -28,7 +28,7 @@ def plan(name: str, files: Files, contents: Contents, arrays: Sequence[Array], o
     except ValueError as error:
         given = ", ".join(f"{port.name!r} of shape {x.shape}" for port, x in zip(contents.inputs, arrays, strict=True))
         declared = ", ".join(str(port.shape) for port in contents.inputs)
-        hint = f" The file declares {declared}." if lowering.has_other_size else ""
+        hint = f" The file declares {declared}." if lowering.resized_axes else ""
         raise ValueError(f"{name} cannot take {given}. {str(error).rstrip('.')}.{hint}") from None
     program = plan_graph(graph, options).forward
     own, constants = (

@@ -1,24 +1,15 @@
-"""One node on arrays, by onnx's reference implementation.
+"""Nodes on arrays, by onnx's reference implementation, less the cases that it gets wrong."""
 
-That takes windows and resizing a voxel at a time in Python, which is hours for a scan, and before opset 14 it mixes the
-batch's statistics into batch norm. So those few are written here, on whole arrays.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import product
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
-from onnx import ModelProto, TypeProto, helper
+from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from fuseline.frontends.onnx import geometry
-from fuseline.frontends.onnx.nodes import Node
+from fuseline.frontends.onnx.nodes import Node, nodes_of
 from fuseline.frontends.onnx.reading import opsets_of
-from fuseline.ir.operators import DeclinedError
-from fuseline.ir.terms import AxisMap
-from fuseline.runtime.arrays import Array
+from fuseline.frontends.onnx.whole_arrays import on_whole_arrays
 
 
 def type_of(value: Any) -> TypeProto:
@@ -40,16 +31,24 @@ def alone(node: Node, types: Sequence[TypeProto]) -> bytes:
 def function_of(serialized: bytes) -> Callable[..., list[Any]]:
     model = ModelProto.FromString(serialized)
     node = Node(model.graph.node[0], opsets_of(model))
+    if unusual := _unusual_recurrence(node):
+        raise ValueError(f"neither Fuseline nor onnx has an implementation of {node} with {unusual}")
     try:
         evaluator = ReferenceEvaluator(model)
     except (NotImplementedError, RuntimeError) as error:
-        raise ValueError(f"neither Fuseline nor onnx has an implementation of {node}") from error
+        raise ValueError(f"neither Fuseline nor onnx has an implementation of {node}: {error}") from error
 
     def call(*values: Any) -> list[Any]:
         known = dict(zip(node.reads, values, strict=True))
+        if node.operator in _CONTROL:
+            return _CONTROL[node.operator](node, known)
+        if (lengths := node.formal_inputs.get("sequence_lens")) and node.operator in _ACTIVATIONS:
+            steps = known[node.proto.input[0]].shape[node.attributes.get("layout", 0)]
+            if (known[lengths] != steps).any():
+                raise ValueError(f"{node} got sequences of several lengths, which onnx ignores; pass each on its own")
         try:
             with numpy.errstate(all="ignore"):
-                results = _on_whole_arrays(node, known) or evaluator.run(None, known)
+                results = on_whole_arrays(node, known) or evaluator.run(None, known)
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"{node} fails: {error.__cause__ or error}") from error
         return [numpy.asarray(result) if numpy.isscalar(result) else result for result in results]
@@ -61,98 +60,58 @@ def evaluate(node: Node, values: Sequence[Any]) -> list[Any]:
     return function_of(alone(node, list(map(type_of, values))))(*values)
 
 
-def _on_whole_arrays(node: Node, known: Mapping[str, Any]) -> list[Array] | None:
-    if node.operator in _OWN and len(node.writes) == 1:
-        x, others = known[node.proto.input[0]], map(known.get, node.proto.input[1:])
-        with suppress(DeclinedError):
-            if x.dtype.kind == "f" and x.size:
-                # NumPy has no fast products in float16.
-                wide = x.astype(numpy.promote_types(x.dtype, numpy.float32), copy=False)
-                return [_OWN[node.operator](node, wide, *others).astype(x.dtype, copy=False)]
-    return None
+def evaluate_graph(
+    graph: GraphProto, opsets: Mapping[str, int], known: Mapping[str, Any], prepare: Callable[[Any], Any] = lambda x: x
+) -> list[Any]:
+    """`known` has its inputs, and may have its weights. `prepare` sees each result first."""
+    values = {each.name: numpy_helper.to_array(each) for each in graph.initializer if each.name not in known} | {
+        **known
+    }
+    nodes = list(nodes_of(graph, opsets))
+    last_reader = {name: node for node in nodes for name in node.reads} | {value.name: None for value in graph.output}
+    for node in nodes:
+        found = evaluate(node, [values[name] for name in node.reads])
+        values |= zip(node.writes, map(prepare, found), strict=False)
+        for name in node.reads:
+            if last_reader[name] is node:
+                del values[name]
+    return [values[value.name] for value in graph.output]
 
 
-def _taps(slides: Sequence[geometry.Slide], counts: Sequence[int]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
-    """For each tap, its index in a weight, and that of the places which it meets in so many windows."""
-    for taps in product(*(range(slide.taps) for slide in slides)):
-        starts = [tap * slide.dilation for tap, slide in zip(taps, slides, strict=True)]
-        places = (
-            slice(a, a + (n - 1) * s.stride + 1, s.stride) for a, n, s in zip(starts, counts, slides, strict=True)
+def _branch(node: Node, known: Mapping[str, Any]) -> list[Any]:
+    graph = node.attributes["then_branch" if known[node.proto.input[0]].item() else "else_branch"]
+    return evaluate_graph(graph, node.opsets, known)
+
+
+def _loop(node: Node, known: Mapping[str, Any]) -> list[Any]:
+    body, (most, condition, *carried) = node.attributes["body"], map(known.get, node.proto.input)
+    goes_on, rows = numpy.array(True) if condition is None else condition, list[list[Any]]()
+    while (most is None or len(rows) < most) and (condition is None or goes_on):
+        given = zip(
+            (value.name for value in body.input), (numpy.array(len(rows), "i8"), goes_on, *carried), strict=True
         )
-        yield (..., *taps), (..., *places)
+        goes_on, *results = evaluate_graph(body, node.opsets, {**known, **dict(given)})
+        carried, row = results[: len(carried)], results[len(carried) :]
+        rows.append(row)
+    scanned = body.output[1 + len(carried) :]
+    return carried + [numpy.stack([row[i] for row in rows]) if rows else _none_of(v) for i, v in enumerate(scanned)]
 
 
-def _windows(x: Array, slides: Sequence[geometry.Slide], fill: float) -> Iterator[tuple[tuple[Any, ...], Array]]:
-    padded = numpy.pad(x, [(0, 0), (0, 0), *((s.before, s.after + s.stride) for s in slides)], constant_values=fill)
-    return ((tap, padded[places]) for tap, places in _taps(slides, [slide.outputs for slide in slides]))
+def _none_of(value: ValueInfoProto) -> Any:
+    kind = value.type.tensor_type
+    return numpy.empty(
+        (0, *(axis.dim_value for axis in kind.shape.dim)), helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    )
 
 
-def _mixed(matrices: Array, x: Array) -> Array:
-    """[group, output, input] times each voxel's channels."""
-    return (matrices @ x.reshape(len(x), len(matrices), matrices.shape[2], -1)).reshape(len(x), -1, *x.shape[2:])
+def _unusual_recurrence(node: Node) -> str | None:
+    """The reference implementation ignores these."""
+    usual = _ACTIVATIONS.get(node.operator, [])
+    given = [name.decode() for name in node.attributes.get("activations", ())] if usual else []
+    if given not in ([], usual, 2 * usual):
+        return f"the activations {', '.join(given)}"
+    return next((name for name in ("clip", "input_forget") if usual and node.attributes.get(name)), None)
 
 
-def _along_channels(vector: Array | None, x: Array) -> Any:
-    return 0 if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2))
-
-
-def _convolution(node: Node, x: Array, weight: Array, bias: Array | None = None) -> Any:
-    grouped = weight.reshape(node.attributes["group"], -1, *weight.shape[1:])
-    windows = _windows(x, geometry.slides(node.attributes, x.shape[2:], weight.shape[2:]), 0)
-    return sum(_mixed(grouped[tap].astype(x.dtype), met) for tap, met in windows) + _along_channels(bias, x)
-
-
-def _transposed_convolution(node: Node, x: Array, weight: Array, bias: Array | None = None) -> Any:
-    grouped = weight.reshape(node.attributes["group"], -1, *weight.shape[1:]).swapaxes(1, 2)
-    slides = geometry.slides(node.attributes, x.shape[2:], weight.shape[2:], transposed=True)
-    extent = (max(s.before + s.outputs, (s.inputs - 1) * s.stride + s.reach) for s in slides)
-    whole = numpy.zeros((len(x), len(grouped) * grouped.shape[1], *extent), x.dtype)
-    for tap, places in _taps(slides, x.shape[2:]):
-        whole[places] += _mixed(grouped[tap].astype(x.dtype), x)
-    kept: Any = (..., *(slice(slide.before, slide.before + slide.outputs) for slide in slides))
-    return whole[kept] + _along_channels(bias, x)
-
-
-def _max_pool(node: Node, x: Array) -> Any:
-    windows = _windows(x, geometry.slides(node.attributes, x.shape[2:], node.attributes["kernel_shape"]), -numpy.inf)
-    largest = next(windows)[1].copy()
-    for _, met in windows:
-        numpy.maximum(largest, met, out=largest)
-    return largest
-
-
-def _mapped(x: Array, matrices: Sequence[AxisMap | None]) -> Array:
-    for axis, matrix in enumerate(matrices, x.ndim - len(matrices)):
-        if matrix:
-            rows, x = zip(matrix.starts, matrix.starts[1:], strict=False), numpy.moveaxis(x, axis, 0)
-            terms = ((x[matrix.sources[j]] * matrix.weights[j] for j in range(*row)) for row in rows)
-            x = numpy.stack([sum(row, numpy.zeros_like(x[0])) for row in terms], axis)
-    return x
-
-
-def _average_pool(node: Node, x: Array) -> Any:
-    slides = geometry.slides(node.attributes, x.shape[2:], node.attributes["kernel_shape"])
-    return _mapped(x, [geometry.average(slide, node.attributes.get("count_include_pad", 0)) for slide in slides])
-
-
-def _resize(node: Node, x: Array, *others: Array | None) -> Any:
-    named = node.attributes | {formal.name: each for formal, each in zip(node.schema.inputs[1:], others, strict=False)}
-    return _mapped(x, geometry.resizing(node.attributes, x.shape, named.get("scales"), named.get("sizes")))
-
-
-def _batch_norm(node: Node, x: Array, *vectors: Array) -> Any:
-    if node.attributes.get("training_mode") or not node.attributes.get("spatial", 1):
-        raise DeclinedError
-    weight, bias, mean, variance = (_along_channels(vector.astype(x.dtype), x) for vector in vectors)
-    return (x - mean) / numpy.sqrt(variance + node.attributes["epsilon"]) * weight + bias
-
-
-_OWN: dict[str, Callable[..., Any]] = {
-    "AveragePool": _average_pool,
-    "BatchNormalization": _batch_norm,
-    "Conv": _convolution,
-    "ConvTranspose": _transposed_convolution,
-    "MaxPool": _max_pool,
-    "Resize": _resize,
-    "Upsample": _resize,
-}
+_CONTROL = {"If": _branch, "Loop": _loop}
+_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}

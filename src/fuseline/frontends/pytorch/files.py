@@ -123,11 +123,16 @@ def _owned(results: Any, others: Sequence[Tensor]) -> list[Any]:
 class ExportedModel(_TorchModel):
     def __init__(self, path: Path, threads: int | None) -> None:
         with path.open("rb") as file:
-            source: Any = _opened(path, lambda: torch.export.load(file).module(check_guards=False))
+            program = _opened(path, lambda: torch.export.load(file))
+        source = _opened(path, lambda: program.module(check_guards=False))
+        placeholders = source.graph.find_nodes(op="placeholder")
+        if sizes := [node.name for node in placeholders if isinstance(node.meta.get("val"), torch.SymInt)]:
+            raise ValueError(f"{path}: the input {sizes[0]!r} is no tensor; export a model that takes tensors alone")
         self._graph = _Graph(source)
         results = torch_internals.tree_leaves(source.graph.output_node().args)
-        inputs, outputs = (_ports(nodes) for nodes in (source.graph.find_nodes(op="placeholder"), results))
-        super().__init__(path.name, inputs, outputs, threads)
+        nest = program.call_spec.out_spec.unflatten(results)
+        keys = {node: key for key, node in nest.items() if isinstance(node, fx.Node)} if isinstance(nest, dict) else {}
+        super().__init__(path.name, _ports(placeholders, {}), _ports(results, keys), threads)
 
     def graph_for(self, inputs: Sequence[Tensor]) -> _Graph:
         return self._graph
@@ -136,8 +141,8 @@ class ExportedModel(_TorchModel):
         return self._graph.plain(*self._graph.weights, *inputs)
 
 
-def _ports(nodes: Sequence[Any]) -> list[Port]:
-    examples = [(node.name, node.meta.get("val")) for node in nodes if isinstance(node, fx.Node)]
+def _ports(nodes: Sequence[Any], names: dict[fx.Node, Any]) -> list[Port]:
+    examples = [(str(names.get(node, node.name)), node.meta.get("val")) for node in nodes if isinstance(node, fx.Node)]
     return [
         Port(name, [size if isinstance(size, int) else str(size) for size in x.shape], our_dtype(x.dtype).name)
         for name, x in examples
@@ -172,6 +177,9 @@ class ScriptedModel(_TorchModel):
             return self._module(*inputs)
 
     def _trace(self, signature: Sequence[tuple[torch.Size, torch.dtype]]) -> _Graph | None:
+        if self._module.inlined_graph.findAllNodes("prim::SetAttr"):
+            notices.tell("it keeps a state from call to call")
+            return None
         examples = [torch.empty(shape, dtype=dtype) for shape, dtype in signature]
         try:
             with torch_internals.tracing():

@@ -7,6 +7,7 @@ that are all new. AOTAutograd's own remain for the rest.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -85,7 +86,13 @@ def _is_stable(node: fx.Node) -> bool:
         return False
     if node.op != "call_function":
         return True
-    package, _, inner = str(getattr(node.target, "__module__", "")).partition(".")
+    # A user's wrapper may have copied the name of its module.
+    home = (
+        node.target.__globals__["__name__"]
+        if isinstance(node.target, FunctionType)
+        else getattr(node.target, "__module__", "")
+    )
+    package, _, inner = str(home).partition(".")
     is_others_operator = inner.startswith(("_ops", "ops", "_library")) and not inner.endswith(".aten")
     return package in _STABLE_MODULES and not is_others_operator
 

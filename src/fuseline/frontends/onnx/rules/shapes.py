@@ -23,7 +23,7 @@ def reshape(lowering: Lowering, x: Item, _: Item | None = None) -> Item:
         require_field(x)
     # The way back from a group norm has the size that the file was exported with.
     is_way_back = source and x.is_grouped and len(shape) == len(source.shape) and shape[1] == source.shape[1]
-    if source and is_way_back and lowering.has_other_size:
+    if source and is_way_back and (lowering.resized_axes - {0} or shape[1:] == source.shape[1:]):
         return source
     if prod(shape) != prod(x.shape):
         raise ValueError(f"the file has the shape {shape} built in; export it with dynamic axes")
