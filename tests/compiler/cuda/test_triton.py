@@ -86,6 +86,7 @@ def test_offsets_beyond_32_bits(axis):
 
 @needs_gpu
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+@pytest.mark.without_compile
 def test_a_field_of_more_than_two_billion_numbers(layout):
     if torch.cuda.mem_get_info()[0] < 30 << 30:
         pytest.skip("it needs 30 GB of GPU memory")
@@ -137,6 +138,7 @@ def test_autocast_gives_eagers_dtypes_and_numbers(norm):
 
 
 @needs_gpu
+@pytest.mark.without_compile
 def test_the_fused_layer_runs_on_the_current_stream_and_in_a_cuda_graph():
     layer, x = FusedBatchNorm3d(8), torch.randn(2, 8, 5, 6, 7)
     layer(x)
@@ -148,6 +150,7 @@ def test_the_fused_layer_runs_on_the_current_stream_and_in_a_cuda_graph():
 
 
 @needs_gpu
+@pytest.mark.without_kernels
 def test_the_switch_leaves_cuda_tensors_to_pytorch(monkeypatch):
     monkeypatch.setenv("FUSELINE_CUDA", "0")
     x = torch.randn(2, 3, 7, 8, 9)

@@ -52,7 +52,7 @@ _TRACER_NEEDS = """
     _dynamo.config.recompile_limit _dynamo.config.skip_nnmodule_hook_guards _dynamo.config.optimize_ddp
     _dynamo.config.use_recursive_dict_tags_for_guards _dynamo.config.skip_tensor_guards_with_matching_dict_tags
     _dynamo.convert_frame.compile_lock _dynamo.trace_rules.get_torch_obj_rule_map
-    _dynamo.exc.unimplemented _dynamo.variables.TensorVariable.method_register_hook
+    _dynamo.exc.unimplemented _dynamo.variables.TensorVariable._method_register_hook
     _dynamo.variables.UserFunctionVariable _jit_internal _ops.OpOverload _unpack_dual _C._set_grad_enabled
     _functorch.aot_autograd.aot_function _functorch._aot_autograd.functional_utils.has_data_mutation
     _library.fake_class_registry.FakeScriptObject nn.modules.module._has_any_global_hook
@@ -272,7 +272,7 @@ def _tracer_settings(attempt: Attempt) -> Iterator[None]:
         """Dynamo would put an operator in the hook's place, and the tensor itself would get the unhooked gradient."""
         unimplemented(gb_type="register_hook", context="", explanation="PyTorch registers this hook itself.", hints=[])
 
-    real_hooks = mock.patch.object(TensorVariable, "method_register_hook", break_graph)
+    real_hooks = mock.patch.object(TensorVariable, "_method_register_hook", break_graph)
     # MONAI calls `torch.jit.isinstance` between layers, where Dynamo would break the graph.
     helpers = [getattr(torch._jit_internal, name, None) for name in ("_isinstance", "get_origin", "check_args_exist")]
     rules = {f: UserFunctionVariable for f in (torch.jit.isinstance, *helpers) if isinstance(f, FunctionType)}
