@@ -47,6 +47,8 @@ class Verification:
     """In one forward pass."""
     convolutions_in_kernels: int = 0
     """The others ran in PyTorch, so their passing says nothing of our kernels."""
+    looks_at_kernels: bool = True
+    """For a loaded model, none is checked by itself."""
 
     @property
     def passed(self) -> bool:
@@ -61,9 +63,10 @@ class Verification:
         )
         for c in self.comparisons:
             table.add_row(Text(c.name), f"{c.error:.1e}", f"{c.eager_error:.1e}", "" if c.passed else "FAILED")
-        cause = self.first_difference or "none was found; look between the kernels"
+        cause = self.first_difference or "none; each kernel agrees with its operands, so look between them"
         text = io.StringIO()
-        verdict = Text("Passed." if self.passed else f"Failed. First kernel that differs: {cause}")
+        failure = f"Failed. First kernel that differs: {cause}" if self.looks_at_kernels else "Failed."
+        verdict = Text("Passed." if self.passed else failure)
         share = Text(f"{self.convolutions_in_kernels} of {self.convolutions} convolutions ran in Fuseline's kernels.")
         Console(file=text, width=140, force_jupyter=False, color_system=None).print(Group(table, share, verdict))
         return text.getvalue()
@@ -94,7 +97,7 @@ def _verify_loaded(model: LoadedModel, arrays: list[Array]) -> Verification:
     if not comparisons:
         raise ValueError(f"verify: {model.name} returns no array of numbers")
     require_reference(comparisons)
-    return Verification(comparisons, None, *convolutions_in(events))
+    return Verification(comparisons, None, *convolutions_in(events), looks_at_kernels=False)
 
 
 def require_reference(comparisons: list[Comparison]) -> None:
