@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from fuseline.distributed.batches import Batch
+from fuseline.frontends.pytorch import interpolation  # noqa: F401  It defines two operators that are named here.
 
 
 @dataclass(frozen=True)
