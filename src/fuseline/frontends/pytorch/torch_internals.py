@@ -346,8 +346,9 @@ def sets_grad_mode(node: fx.Node) -> bool:
 
 def is_wrapped_number(placeholder: fx.Node) -> bool:
     """Dynamo passes a float that may vary as a tensor, and calls `item` on it. NumPy's numbers stay tensors."""
-    is_wrapped = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    return bool(is_wrapped) and all(user.target == "item" for user in placeholder.users)
+    argument = placeholder.meta.get("grapharg")
+    is_numpys = type(getattr(argument, "source", None)).__name__ == "NumpyTensorSource"
+    return bool(getattr(argument, "pass_arg_as_tensor", False)) and not is_numpys
 
 
 def is_tagged_backward(node: fx.Node) -> bool:
