@@ -61,8 +61,15 @@ def total(builder: Builder, field: Value, axes: Collection[int], mean: bool = Fa
 
 def softmax(builder: Builder, field: Value, logarithm: bool) -> Value:
     """Across the channels."""
-    shifted = builder.subtract(field, builder.reduce_channels(field, maximum=True))
-    summed = builder.reduce_channels(grown := activations.exp(builder, shifted))
+    if field.shape[CHANNEL] == 2:
+        # Foreground and background would leave the vectors of a reduction nearly empty.
+        first, second = (builder.channel_slice(field, channel, 1) for channel in range(2))
+        largest = builder.select(builder.less(first, second), second, first)
+        summed = builder.add(*(activations.exp(builder, builder.subtract(each, largest)) for each in (first, second)))
+        grown = activations.exp(builder, shifted := builder.subtract(field, largest))
+    else:
+        shifted = builder.subtract(field, builder.reduce_channels(field, maximum=True))
+        summed = builder.reduce_channels(grown := activations.exp(builder, shifted))
     return (
         builder.subtract(shifted, builder.apply(Function.LOG, summed)) if logarithm else builder.divide(grown, summed)
     )

@@ -158,3 +158,9 @@ def test_interpolation_keeps_forward_mode_tangents():
 
     x, tangent = torch.randn(2, 1, 3, 4, 5)
     torch.testing.assert_close(torch.compile(push, backend="fuseline")(x, tangent), push(x, tangent))
+
+
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+def test_softmax_over_two_channels(function):
+    model = Function(lambda self, x: function(self.layer(x), 1), layer=nn.Conv3d(3, 2, 1))
+    assert_matches_float64(model, 9 * torch.randn(2, 3, 5, 7, 19))
