@@ -162,5 +162,5 @@ def test_interpolation_keeps_forward_mode_tangents():
 
 @pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
 def test_softmax_over_two_channels(function):
-    model = Function(lambda self, x: function(self.layer(x), 1), layer=nn.Conv3d(3, 2, 1))
+    model = Function(lambda self, x: function(self.layer(x), 1), layer=torch.nn.Conv3d(3, 2, 1))
     assert_matches_float64(model, 9 * torch.randn(2, 3, 5, 7, 19))
