@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fuseline.cli import record
+from fuseline.cli import record, run
 from fuseline.cli.bench import bench
 from fuseline.cli.calibrate import calibrate
 from fuseline.cli.demo import demo
@@ -18,6 +18,7 @@ application = typer.Typer(
     pretty_exceptions_enable=False,
 )
 application.command()(demo)
+application.command(context_settings=run.PARSING)(run.run)
 application.command()(bench)
 application.command()(explain)
 application.command()(calibrate)
