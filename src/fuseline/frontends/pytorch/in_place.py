@@ -50,7 +50,7 @@ def compile(model: Model, *, freeze: bool = False) -> Model:
         # Its own forward only prepares the collectives, and is not for tracing.
         compile(model.module, freeze=freeze)
         return model
-    if _has_foreign_forward(model):
+    if has_foreign_forward(model):
         raise ValueError(
             f"compile: this {type(model).__name__} has had its forward replaced by {model.forward!r}, which would be "
             'lost; use torch.compile(model, backend="fuseline") instead'
@@ -87,6 +87,15 @@ def uncompile(model: Model) -> Model:
     return model
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return _role_of(module) is not None
+
+
+def is_compiled_part(module: nn.Module) -> bool:
+    role = _role_of(module)
+    return role is not None and role.is_part
+
+
 def is_frozen(model: nn.Module) -> bool:
     return _role_of(model) == _Role(freeze=True, is_part=False)
 
@@ -105,7 +114,7 @@ def _role_of(module: nn.Module) -> _Role | None:
     return getattr(forward, "fuseline_role", None) if isinstance(forward, MethodType) else None
 
 
-def _has_foreign_forward(module: nn.Module) -> bool:
+def has_foreign_forward(module: nn.Module) -> bool:
     own = vars(module).get("forward")
     return own is not None and not _role_of(module) and own != MethodType(type(module).forward, module)
 
@@ -122,7 +131,7 @@ def _parts(model: nn.Module) -> Iterator[nn.Module]:
             # A class that pickles itself in its own way would never get to the end of a method that is bound to it.
             is_ordinary = kind.__reduce__ is object.__reduce__ and not isinstance(child, _WRAPPERS)
             has_forward = isinstance(kind.forward, FunctionType) and kind.forward is not nn.Module.forward
-            if is_ordinary and has_forward and not _has_foreign_forward(child):
+            if is_ordinary and has_forward and not has_foreign_forward(child):
                 yield child
             yield from _parts(child)
 

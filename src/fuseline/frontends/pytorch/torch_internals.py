@@ -307,6 +307,24 @@ def never_trace_alone(code: CodeType) -> None:
     torch._dynamo.eval_frame.skip_code(code)
 
 
+def never_trace_alone_without_import(code: CodeType) -> None:
+    """The same, for processes that may never need Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    )
+
+
+def frame_watcher() -> Callable[[], object]:
+    """A function that gives None unless Dynamo is watching this thread. Being C, it is never traced itself."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def is_compiled_by_pytorch(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)` or `module.compile()`."""
+    return COMPILED in module._modules or module._compiled_call_impl is not None
+
+
 def forget_traces(code: CodeType) -> None:
     """Dynamo's tables and a traced code object keep each other alive, and with them all that was compiled."""
     torch._C._dynamo.eval_frame.reset_code(code)

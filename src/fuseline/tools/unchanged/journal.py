@@ -5,6 +5,7 @@ A note is one line of three fields with tabs between them: an event, a network's
 """
 
 import os
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -24,20 +25,24 @@ class Note(NamedTuple):
     reason: str
 
 
-def create() -> str:
-    descriptor, path = tempfile.mkstemp(prefix="fuseline-run-")
-    os.close(descriptor)
-    return path
+def create() -> Path:
+    """A folder that only this user can enter."""
+    folder = Path(tempfile.mkdtemp(prefix="fuseline-run-")).resolve()
+    (folder / "notes").touch()
+    return folder
 
 
-def close(path: str) -> None:
-    """Writes the closing line, unless somebody has been here first."""
+def close(folder: Path) -> None:
+    """Writes the closing line, unless the journal has been discarded."""
     with suppress(OSError):
-        text = Path(path).read_text("utf-8", "replace")
-        Path(path).unlink()
-        notes = [Note(*line.split("\t")) for line in text.splitlines() if line.count("\t") == 2]
-        # The program may have put a logger in the place of `sys.stderr`.
+        lines = (folder / "notes").read_text("utf-8", "replace").splitlines()
+        notes = [Note(*line.split("\t")) for line in lines if line.count("\t") == 2]
         os.write(2, f"{printable(closing_line(notes))}\n".encode())
+    discard(folder)
+
+
+def discard(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def closing_line(notes: Sequence[Note]) -> str:

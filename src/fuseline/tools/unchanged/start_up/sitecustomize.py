@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 _FIRST_PROCESS, _, _JOURNAL = os.environ.get("FUSELINE_RUN", "").partition(":")
+_PATIENCE_SECONDS = 2
 
 
 def _note(event: str, name: str = "", reason: str = "") -> None:
     line = "\t".join(" ".join(field.split()) for field in (event, name, reason)) + "\n"
     try:
         # One write in append mode does not mix with another process's. Once the journal is closed, there is none.
-        descriptor = os.open(_JOURNAL, os.O_WRONLY | os.O_APPEND)
+        descriptor = os.open(f"{_JOURNAL}/notes", os.O_WRONLY | os.O_APPEND)
         try:
             os.write(descriptor, line.encode("utf-8", "replace"))
         finally:
@@ -68,19 +70,23 @@ class _PyTorchFinder:
         return spec
 
 
-def _close() -> None:
-    """From within the program, the line is sure to come before the shell's prompt. The watcher's may not."""
+def _ring() -> None:
+    """Has the watcher write the closing line now, so that it comes before the shell's prompt.
+
+    This imports nothing: after an `eval`, as in any named tuple, Python forgets that it must die of Ctrl-C.
+    """
     if str(os.getpid()) != _FIRST_PROCESS:
         return
     try:
-        from fuseline.tools.unchanged import journal
-
         sys.stdout.flush()
         sys.stderr.flush()
-        journal.close(_JOURNAL)
-    except Exception:
-        # The watcher will write it.
-        pass
+        os.write(os.open(f"{_JOURNAL}/bell", os.O_WRONLY | os.O_NONBLOCK), b"!")
+    except (AttributeError, OSError, ValueError):
+        # It also notices when this process has gone.
+        return
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while os.access(_JOURNAL, os.F_OK) and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 def _start() -> None:
@@ -90,7 +96,7 @@ def _start() -> None:
         _note("python")
         sys.meta_path.insert(0, _PyTorchFinder())
         # The first to be registered is the last to run.
-        atexit.register(_close)
+        atexit.register(_ring)
     # This module has hidden any other of its name. If there is none, Python expects just this ImportError.
     del sys.modules[__name__]
     __import__(__name__)
