@@ -7,7 +7,7 @@ from fuseline import process
 from fuseline.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from fuseline import concepts, distributed, nn, perf, record  # noqa: F401
+    from fuseline import concepts, distributed, nn, perf, record, scans  # noqa: F401
     from fuseline.frontends.pytorch.in_place import compile, uncompile
     from fuseline.loading import load
     from fuseline.tools.explain import explain
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["__version__", "compile", "empty_cache", "explain", "load", "nn", "perf", "predict", "uncompile", "verify"]
 
-_PACKAGES = ("concepts", "distributed", "nn", "perf", "record")
+_PACKAGES = ("concepts", "distributed", "nn", "perf", "record", "scans")
 _WITH_PYTORCH = {
     "compile": "frontends.pytorch.in_place",
     "uncompile": "frontends.pytorch.in_place",

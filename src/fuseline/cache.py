@@ -34,7 +34,7 @@ _room_left: dict[Path, int] = {}
 def _digest_of_sources() -> bytes:
     """Installs from a repository share a version, though their generators differ."""
     digest = xxh3_128()
-    for stage in ("ir", "perf", "plan", "codegen", "frontends"):
+    for stage in ("ir", "perf", "plan", "codegen", "frontends", "scans"):
         for folder, _, names in sorted(os.walk(Path(__file__).parent / stage)):
             for name in sorted(name for name in names if name.endswith(".py")):
                 with io.FileIO(f"{folder}/{name}") as file:

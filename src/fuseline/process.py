@@ -31,12 +31,11 @@ def require_pytorch(user: str) -> None:
         raise NoPyTorchError(f"{user} needs PyTorch, which is not installed; run: pip install torch", name="torch")
 
 
-def require_memory(needed: int, user: str) -> None:
+def require_memory(needed: int, user: str, advice: str = "run it on smaller windows or batches") -> None:
     """Against all that the machine or its container has. Past that, the system would kill the process."""
     if needed > _ALWAYS_THERE_BYTES and needed > (total := _memory_bytes()):
         raise MemoryError(
-            f"{user} needs {needed / 2**30:,.1f} GiB of memory, and there are {total / 2**30:.1f} GiB; "
-            "run it on smaller windows or batches"
+            f"{user} needs {needed / 2**30:,.1f} GiB of memory, and there are {total / 2**30:.1f} GiB; {advice}"
         )
 
 

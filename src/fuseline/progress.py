@@ -81,6 +81,12 @@ def waiting(what: str) -> Iterator[Wait]:
         line.finish(wait)
 
 
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 def _has_terminal() -> bool:
     # Loggers put objects of their own in its place, which may lack even this.
     with suppress(AttributeError, ValueError):

@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+PACKED_MEBIBYTES = 512
+
 
 class Debug(IntEnum):
     """What is printed to standard error. Each level includes those before it."""
@@ -30,6 +32,8 @@ class Settings(NamedTuple):
     """Take over only this many operators in the whole process."""
     off: bool
     """Leave everything to PyTorch."""
+    packed_bytes: int
+    """The most that one model keeps in packed weights."""
     pytorch_capability: str
     """The vector instructions that PyTorch was told to keep to, or nothing."""
     target: str | None
@@ -77,11 +81,25 @@ def read_settings() -> Settings:
         force=_flag("FUSELINE_FORCE"),
         limit=_number("FUSELINE_LIMIT"),
         off=_flag("FUSELINE_OFF"),
+        packed_bytes=(PACKED_MEBIBYTES if (packed := _number("FUSELINE_PACKED_MIB")) is None else packed) << 20,
         pytorch_capability=os.environ.get("ATEN_CPU_CAPABILITY", ""),
         target=os.environ.get("FUSELINE_TARGET") or None,
         threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else None,
         timeout=_number("FUSELINE_TIMEOUT", least=1) or 600,
     )
+
+
+def read_rank() -> tuple[int, int]:
+    """This process's rank among those that torchrun or Slurm has started together, and their number."""
+    # A batch script is told how many tasks its job may start, and is yet only one process.
+    tasks = () if os.environ.get("ENVIRONMENT") == "BATCH" else [("SLURM_PROCID", "SLURM_NTASKS")]
+    for names in ("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), *tasks:
+        rank, count = map(_number, names)
+        if rank is not None and count is not None:
+            if rank >= count:
+                raise ValueError(f"{names[0]} is {rank} and {names[1]} is {count}; ranks count from zero")
+            return rank, count
+    return 0, 1
 
 
 def _flag(name: str, default: bool = False) -> bool:

@@ -9,6 +9,7 @@ from fuseline.cli.bench import bench
 from fuseline.cli.calibrate import calibrate
 from fuseline.cli.demo import demo
 from fuseline.cli.explain import explain
+from fuseline.cli.segment import segment
 from fuseline.process import NoPyTorchError
 
 application = typer.Typer(
@@ -17,6 +18,7 @@ application = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+application.command()(segment)
 application.command()(demo)
 application.command(context_settings=run.PARSING)(run.run)
 application.command()(bench)

@@ -73,13 +73,15 @@ def _out_of_bounds(launch: Launch, lanes: int, field_dtypes: Sequence[DType]) ->
             return f"has no argument {access.argument}"
         value = launch.arguments[access.argument]
         wanted = [INT16 if lanes > 8 else UINT8] if access.packed else [dtype] if dtype else field_dtypes
-        if value.dtype not in wanted or value.strides is None or min(value.strides, default=0) < 0:
+        if value.dtype not in wanted or value.strides is None or (writes and min(value.strides, default=0) < 0):
             return f"cannot address %{value.number}, which is {value.dtype} with the strides {value.strides}"
         if writes and value not in launch.outputs:
             return f"writes to %{value.number}, which is not its own"
         spans = [(size - 1) * stride for size, stride in zip(sizes, access.strides, strict=True)]
-        first = access.offset + sum(span for span in spans if span < 0)
-        last = access.offset + sum(span for span in spans if span > 0)
+        # A mirrored operand's first element is not its lowest.
+        below = sum((1 - size) * min(stride, 0) for size, stride in zip(value.shape, value.strides, strict=True))
+        first = below + access.offset + sum(span for span in spans if span < 0)
+        last = below + access.offset + sum(span for span in spans if span > 0)
         length = value.elements and reach(value.shape, value.strides) * (lanes if access.packed else 1)
         if first < 0 or last >= length:
             return f"reaches from {first} to {last} in %{value.number}, which has {length} elements"

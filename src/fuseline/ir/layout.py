@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from math import prod
-from operator import mul
 
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, HEIGHT, RANK, WIDTH, Shape, Value
 
@@ -39,8 +38,8 @@ def dense_strides(shape: Sequence[int], innermost_first: Iterable[int] | None = 
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a tensor's first to its last, both included."""
-    return 1 + sum(map(mul, shape, strides)) - sum(strides)
+    """Elements from a tensor's lowest address to its highest, both included."""
+    return 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=False))
 
 
 def typical_batch(shapes: Iterable[Sequence[int]]) -> int:

@@ -1,13 +1,16 @@
 """NumPy arrays as a program's buffers."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 from numpy.typing import NDArray
 
 from fuseline.ir.layout import reach, significant
+from fuseline.ir.program import Fallback
 from fuseline.ir.terms import Value
 from fuseline.runtime.pool import LINE_BYTES, pool
+from fuseline.runtime.threads import Dispatch, best_threads
 
 Array = NDArray[Any]
 
@@ -39,6 +42,25 @@ def conform(value: Value, array: Array, /) -> Array:
     copy = empty(value)
     copy[...] = array
     return copy
+
+
+class ArrayFrontend:
+    """The frontend of a program that has no fallbacks, and its kernels' resources."""
+
+    empty, conform = staticmethod(empty), staticmethod(conform)
+    address, view = staticmethod(address), staticmethod(view)
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def threads(self) -> tuple[int, Dispatch]:
+        return self._threads, best_threads(self._threads)
+
+    def profiler(self) -> None:
+        return None
+
+    def function(self, fallback: Fallback) -> Callable[..., Sequence[Any]]:
+        raise RuntimeError(f"nothing here runs {fallback.operation.name}")
 
 
 def _bytes(value: Value) -> tuple[int, ...]:

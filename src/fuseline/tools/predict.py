@@ -13,6 +13,7 @@ from fuseline.ir.memory import peak_bytes
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import demand_in_run
 from fuseline.plan.constants import split_off_constants
+from fuseline.settings import read_settings
 from fuseline.plan.planner import plan_graph
 from fuseline.tools.running import plain_copy
 
@@ -45,7 +46,11 @@ def predict(model: nn.Module, input_shape: Sequence[int], *, threads: int | None
             f"({error}); if it runs on such an input, use fuseline.explain"
         ) from error
     plan = plan_graph(graph, options)
-    forward = split_off_constants(plan.forward, graph.inputs[:-1])[1] if frozen else plan.forward
+    forward = (
+        split_off_constants(plan.forward, graph.inputs[:-1], read_settings().packed_bytes)[1]
+        if frozen
+        else plan.forward
+    )
     instructions = (*forward.instructions, *plan.backward.instructions)
     demands = filter(None, (demand_in_run(instruction, options.machine) for instruction in instructions))
     return Prediction(sum(seconds(d.work, options.machine) for d in demands), peak_bytes(instructions))

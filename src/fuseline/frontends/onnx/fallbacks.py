@@ -11,28 +11,16 @@ from fuseline.ir.dtypes import OPAQUE
 from fuseline.ir.program import Fallback
 from fuseline.ir.terms import Value
 from fuseline.runtime import arrays
-from fuseline.runtime.threads import Dispatch, best_threads
 
 VIEW = "view"
 """The one fallback that is no node of the file's."""
 
 
-class ArrayFrontend:
-    """A program's frontend, and its kernels' resources."""
-
-    empty, conform = staticmethod(arrays.empty), staticmethod(arrays.conform)
-    address, view = staticmethod(arrays.address), staticmethod(arrays.view)
-
+class OnnxFrontend(arrays.ArrayFrontend):
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        super().__init__(threads)
         self.seconds = Counter[str]()
         """Spent in each operator of the reference implementation."""
-
-    def threads(self) -> tuple[int, Dispatch]:
-        return self._threads, best_threads(self._threads)
-
-    def profiler(self) -> None:
-        return None
 
     def function(self, fallback: Fallback) -> Callable[..., Sequence[Any]]:
         if fallback.operation.name == VIEW:

@@ -4,7 +4,6 @@ import os
 import threading
 import time
 import warnings
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,12 @@ from fuseline.frontends.loaded import LoadedModel
 from fuseline.frontends.onnx.files import Contents, Files
 from fuseline.frontends.onnx.variant import Recipe, Variant
 from fuseline.perf.machine import default_threads
+from fuseline.plan.constants import packed_bytes
 from fuseline.runtime.arrays import Array
+from fuseline.runtime.shelf import Shelf
 from fuseline.settings import read_settings
 
-# Each holds packed weights of its own. One that was dropped comes back from the disk in a fraction of a second.
+# One that was dropped comes back from the disk in a fraction of a second.
 MOST_VARIANTS = 8
 SLOW_SHARE = 0.1
 
@@ -40,7 +41,7 @@ class OnnxModel(LoadedModel):
         for location, length in self._contents.external.items():
             self._files.add_external(path, location, length)
         super().__init__(name, self._contents.inputs, self._contents.outputs, threads)
-        self._variants: OrderedDict[Hashable, tuple[Variant, list[float]]] = OrderedDict()
+        self._variants = Shelf[tuple[Variant, list[float]]](MOST_VARIANTS)
         self._locks: dict[int, threading.Lock] = {}
         self._has_warned = False
 
@@ -70,15 +71,12 @@ class OnnxModel(LoadedModel):
         key = self._threads or default_threads(), *((x.shape, x.dtype.name) for x in arrays)
         # A forked child must not wait for a thread of its parent's.
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if key not in self._variants:
-                with progress.waiting(f"compiling {self.name}"):
-                    self._variants[key] = self._prepare(arrays, key), [0.0]
-                if len(self._variants) > MOST_VARIANTS:
-                    self._variants.popitem(last=False)
-            self._variants.move_to_end(key)
-            return self._variants[key]
+            if known := self._variants.get(key):
+                return known
+            with progress.waiting(f"compiling {self.name}"):
+                return self._prepare(arrays, key)
 
-    def _prepare(self, arrays: Sequence[Array], signature: Hashable) -> Variant:
+    def _prepare(self, arrays: Sequence[Array], signature: Hashable) -> tuple[Variant, list[float]]:
         options, settings = self.options(), read_settings()
         what = f"{self.name} on inputs of shape {', '.join(str(x.shape) for x in arrays)}"
         process.require_memory(input_bytes := sum(x.nbytes for x in arrays), what)
@@ -91,7 +89,9 @@ class OnnxModel(LoadedModel):
             except MemoryError as error:
                 raise MemoryError(f"{what}: {error}") from None
 
-        key = self._files.digests, signature, options, settings.off, numpy.__version__
+        key = self._files.digests, signature, options, settings.off, settings.packed_bytes, numpy.__version__
         recipe = plan() if settings.debug else remembered(key, plan)
         process.require_memory(input_bytes + recipe.peak_bytes, what)
-        return Variant(recipe, self._files, options.machine)
+        return self._variants.add(
+            signature, packed_bytes(recipe.once), lambda: (Variant(recipe, self._files, options.machine), [0.0])
+        )

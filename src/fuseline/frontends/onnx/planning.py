@@ -35,7 +35,7 @@ def plan(name: str, files: Files, contents: Contents, arrays: Sequence[Array], o
         graph.inputs[: len(arrays)],
         dict(zip(graph.inputs[len(arrays) :], lowering.constants, strict=True)),
     )
-    once, always = split_off_constants(program, constants)
+    once, always = split_off_constants(program, constants, read_settings().packed_bytes)
     read = {*(value for instruction in always.instructions for value in instruction.inputs), *always.outputs}
     always = replace(always, inputs=(*own, *(value for value in always.inputs[len(own) :] if value in read)))
     needed = {value: constants[value] for value in (*once.inputs, *always.inputs) if value in constants}

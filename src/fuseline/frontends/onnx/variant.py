@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fuseline.frontends.onnx.fallbacks import ArrayFrontend, as_planned
+from fuseline.frontends.onnx.fallbacks import OnnxFrontend, as_planned
 from fuseline.frontends.onnx.files import Files, Stored
 from fuseline.ir.bounds import verify_program
 from fuseline.ir.program import Program
@@ -32,7 +32,7 @@ class Variant:
         once, always = recipe.once, recipe.always
         for program in (once, always):
             verify_program(program, machine.target.lanes, machine.target.dtypes)
-        self.frontend = ArrayFrontend(machine.threads)
+        self.frontend = OnnxFrontend(machine.threads)
         kernels = CpuKernels([*once.launches, *always.launches], machine, self.frontend)
         known: dict[Value | None, Any] = {
             value: as_planned(value, files.array(constant) if isinstance(constant, Stored) else constant)

@@ -1,10 +1,11 @@
 """Runs inference with all that follows from the weights alone, above all their packing, done once."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.ir.layout import ceil_divide, reach
-from fuseline.plan.constants import split_off_constants
+from fuseline.plan.constants import packed_bytes, split_off_constants
 from fuseline.runtime.runner import Runner
+from fuseline.settings import read_settings
 
 # Writes that leave no trace in a version mostly change a whole weight, so a sample gives them away.
 SAMPLES = 32
@@ -41,7 +43,7 @@ class _Stamp:
         return is_in_place and self._numbers.take(self._positions).tobytes() == self._sample
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Prepared:
     """A program whose constant part has run on these weights."""
 
@@ -50,6 +52,8 @@ class _Prepared:
     stamps: list[_Stamp]
     constants: list[Any]
     rest: Runner
+    packed_bytes: int
+    last_call: int = -1
 
     def is_for(self, arguments: list[Any]) -> bool:
         return all(arguments[position] is weight for position, weight in self.weights.items())
@@ -63,49 +67,63 @@ class Freezer:
 
     def __init__(self) -> None:
         self._prepared: dict[Runner, list[_Prepared]] = {}
+        self._calls = count()
 
     def clear(self) -> None:
         self._prepared = {}
 
     @contextmanager
     def calling(self, model: nn.Module) -> Iterator[None]:
-        token = _call.set((self, model))
+        token = _call.set((self, model, next(self._calls)))
         try:
             yield
         finally:
             _call.reset(token)
 
-    def run(self, runner: Runner, model: nn.Module, arguments: list[Any]) -> list[Any]:
+    def run(self, runner: Runner, model: nn.Module, call: int, arguments: list[Any]) -> list[Any]:
         # After a graph break, one runner may serve several layers of the model.
         prepared = next((each for each in self._prepared.get(runner, ()) if each.is_for(arguments)), None)
         if prepared is None or not prepared.is_current():
-            prepared = self._prepare(runner, model, arguments)
+            # Stale packed weights make room before new ones are made.
+            del prepared
+            prepared = self._prepare(runner, model, call, arguments)
+        prepared.last_call = call
         arguments += prepared.constants
         return prepared.rest(arguments)
 
-    def _prepare(self, runner: Runner, model: nn.Module, arguments: list[Any]) -> _Prepared:
+    def _prepare(self, runner: Runner, model: nn.Module, call: int, arguments: list[Any]) -> _Prepared:
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers()) if _can_be_stamped(tensor)}
-        self._prepared = {
-            other: [each for each in known if own.issuperset(map(id, each.weights.values())) and each.is_current()]
-            for other, known in list(self._prepared.items())
-        }
+        self._keep(lambda each: own.issuperset(map(id, each.weights.values())) and each.is_current())
         positions = {value: position for position, value in enumerate(runner.program.inputs)}
-        once, rest = split_off_constants(runner.program, (v for v, at in positions.items() if id(arguments[at]) in own))
+        fixed = [value for value, position in positions.items() if id(arguments[position]) in own]
+        once, rest = split_off_constants(runner.program, fixed, self._make_room(packed_bytes(runner.program), call))
         weights = {positions[value]: arguments[positions[value]] for value in once.inputs}
         stamps = [_Stamp(weight) for weight in weights.values() if weight.numel()]
         constants = runner.for_part(once)(list(weights.values()))
-        prepared = _Prepared(weights, stamps, constants, runner.for_part(rest))
+        prepared = _Prepared(weights, stamps, constants, runner.for_part(rest), packed_bytes(once), call)
         self._prepared.setdefault(runner, []).append(prepared)
         return prepared
 
+    def _make_room(self, wanted: int, call: int) -> int:
+        """The bytes that are then free. The pieces of one call must not push each other out."""
+        held = sorted((each for known in list(self._prepared.values()) for each in known), key=lambda e: e.last_call)
+        free = read_settings().packed_bytes - sum(each.packed_bytes for each in held)
+        while held and free < wanted and held[0].last_call < call:
+            free += held.pop(0).packed_bytes
+        self._keep(set(held).__contains__)
+        return free
 
-_call: ContextVar[tuple[Freezer, nn.Module]] = ContextVar("frozen_call")
+    def _keep(self, test: Callable[[_Prepared], bool]) -> None:
+        self._prepared = {runner: list(filter(test, known)) for runner, known in list(self._prepared.items())}
+
+
+_call: ContextVar[tuple[Freezer, nn.Module, int]] = ContextVar("frozen_call")
 
 
 def run_frozen(runner: Runner, arguments: list[Any]) -> list[Any]:
     """For use within `Freezer.calling`."""
-    freezer, model = _call.get()
-    return freezer.run(runner, model, arguments)
+    freezer, model, call = _call.get()
+    return freezer.run(runner, model, call, arguments)
 
 
 def _can_be_stamped(tensor: Tensor) -> bool:
