@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from fuseline.ir.dtypes import FLOAT32, FLOAT64, INT16, UINT8, DType
+from fuseline.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, DType
 from fuseline.ir.kernels import (
     ANCHOR,
     Access,
@@ -72,6 +72,7 @@ def _out_of_bounds(launch: Launch, lanes: int, field_dtypes: Sequence[DType]) ->
         if not 0 <= access.argument < len(launch.arguments):
             return f"has no argument {access.argument}"
         value = launch.arguments[access.argument]
+        dtype = FLOAT16 if access.half else dtype
         wanted = [INT16 if lanes > 8 else UINT8] if access.packed else [dtype] if dtype else field_dtypes
         if value.dtype not in wanted or value.strides is None or (writes and min(value.strides, default=0) < 0):
             return f"cannot address %{value.number}, which is {value.dtype} with the strides {value.strides}"

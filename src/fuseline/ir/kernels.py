@@ -32,6 +32,8 @@ class Access(NamedTuple):
     """The elements are bits, a word of them for each vector."""
     streamed: bool = False
     """A store that would leave the caches before anything reads it, and so may as well pass them by."""
+    half: bool = False
+    """The elements are float16."""
 
 
 class Load(NamedTuple):

@@ -29,8 +29,13 @@ class Target(NamedTuple):
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        """Those that its kernels read and write."""
+        """Those of the models that it takes."""
         return FIELD_DTYPES if self.is_gpu else (FLOAT32,)
+
+    @property
+    def stores_float16(self) -> bool:
+        """Without instructions for the conversion, LLVM would call a library that we do not link."""
+        return self.name != "sse"
 
 
 TARGETS = {

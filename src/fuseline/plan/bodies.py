@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from fuseline.ir.dtypes import FLOAT16
 from fuseline.ir.graph import ChannelSlice, Concatenate, Pointwise
 from fuseline.ir.kernels import ANCHOR, Access, Accumulate, Apply, Body, Load, Segment, Step, Store
 from fuseline.ir.terms import CHANNEL, Constant, Function, Shape, Statistic, Value
@@ -128,7 +129,8 @@ class BodyWriter:
         strides = list(self.restride(placement.strides))
         offset = use.channel * strides[CHANNEL]
         strides[CHANNEL] *= use.moves
-        return Access(self.signature.position(placement.buffer), tuple(strides), offset, placement.packed, streamed)
+        position, is_half = self.signature.position(placement.buffer), placement.buffer.dtype == FLOAT16
+        return Access(position, tuple(strides), offset, placement.packed, streamed and not is_half, is_half)
 
 
 def _use(value: Value, channel: int, moves: bool = True) -> _Use:

@@ -24,11 +24,11 @@ def read_series(folder: Path) -> SimpleITK.Image:
     reader.MetaDataDictionaryArrayUpdateOn()
     image: SimpleITK.Image = reader.Execute()
     for index, name in enumerate(files):
-        position = numpy.array(reader.GetMetaData(index, _POSITION).split("\\"), float)
+        position = numpy.array(list(map(float, reader.GetMetaData(index, _POSITION).split("\\"))))
         distance = position - image.TransformIndexToPhysicalPoint((0, 0, index))
         if (abs(distance @ numpy.reshape(image.GetDirection(), (3, 3))) / image.GetSpacing()).max() > FARTHEST_SLICE:
             raise ValueError(
-                f"{Path(name).name} lies {numpy.linalg.norm(distance):.2g} mm off an even stack, so slices are missing, "
-                "repeated or tilted; complete the series, or convert it with dcm2niix"
+                f"{Path(name).name} lies {numpy.linalg.norm(distance):.2g} mm off an even stack, so slices are "
+                "missing, repeated or tilted; complete the series, or convert it with dcm2niix"
             )
     return image

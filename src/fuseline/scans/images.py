@@ -4,7 +4,7 @@ import gzip
 import shutil
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -78,7 +78,7 @@ class Turn:
         return [spacing[axis] for axis in self.axes]
 
     def _flip(self, volume: Array) -> Array:
-        return numpy.flip(volume, [axis - 3 for axis in self.flipped])
+        return numpy.flip(volume, tuple(axis - 3 for axis in self.flipped))
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ def read_scan(paths: Sequence[Path]) -> Scan:
     for path, other in zip(paths[1:], others, strict=True):
         if difference := _difference(first.geometry, other.geometry):
             raise ValueError(
-                f"the channels {paths[0]} and {path} differ in their geometry, with {difference}; resample one onto the "
-                "other's grid"
+                f"the channels {paths[0]} and {path} differ in their geometry, with {difference}; resample one onto "
+                "the other's grid"
             )
     return Scan([channel for each in (first, *others) for channel in each.channels], first.geometry)
 
@@ -122,14 +122,10 @@ def write_labels(labels: Array, geometry: Geometry, notes: str, path: Path) -> N
         SimpleITK.WriteImage(image, str(copy), useCompression=True)
         if copy.suffix == ".nii" and geometry.header is not None:
             nifti.restore_geometry(copy, geometry.header)
-        with copy.open("rb") as source, replace_durably(path) as file:
-            # With no name and no time in it, the same labels give the same bytes.
-            with (
-                gzip.GzipFile("", "wb", 3, file, mtime=0)
-                if ending_of(path).endswith(".gz")
-                else nullcontext(file) as target
-            ):
-                shutil.copyfileobj(source, target)
+        content = copy.read_bytes()
+    with replace_durably(path) as file:
+        # With no time in it, the same labels give the same bytes.
+        file.write(gzip.compress(content, 3, mtime=0) if ending_of(path).endswith(".gz") else content)
 
 
 @contextmanager
@@ -179,5 +175,5 @@ def _difference(first: Geometry, second: Geometry) -> str:
     pairs = {
         name: numpy.array([getattr(first, name), getattr(second, name)]) for name in ("spacing", "direction", "origin")
     }
-    name = next((name for name, pair in pairs.items() if not numpy.allclose(*pair, 0, 1e-4)), "origin")
+    name = next((name for name, pair in pairs.items() if not numpy.allclose(pair[0], pair[1], 0, 1e-4)), "origin")
     return f"the {name}s " + " and ".join(str(each.round(4).tolist()) for each in pairs[name])

@@ -14,8 +14,7 @@ from fuseline.ir.terms import Shape
 from fuseline.perf.machine import current_machine
 from fuseline.runtime.arrays import Array
 from fuseline.scans import resampling
-from fuseline.scans.blending import Blend, add_weighted
-from fuseline.scans.routines import Routine
+from fuseline.scans.blending import Blend, Results, Sums
 from fuseline.scans.windows import Box, Windows, at_intervals, monai_weights
 
 _NUMPY_PADDING = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -109,10 +108,9 @@ class _Run:
         if (missing := 3 - len(self.windows.patch)) < 0:
             raise ValueError("sliding_window_inference: labels=True takes up to three axes; take the argmax yourself")
         units, machine, results = (1,) * missing, current_machine(), []
-        windows = Windows(
-            units + self.windows.extent, units + self.windows.patch, ([0],) * missing + self.windows.starts
-        )
-        add, taps = Routine(add_weighted, machine, updates=True), [resampling.taps(n, n, 0) for n in windows.extent]
+        starts = ([0],) * missing + self.windows.starts
+        windows = Windows(units + self.windows.extent, units + self.windows.patch, starts).with_smallest_rows()
+        weights, taps = self.weights.reshape(windows.patch), [resampling.taps(n, n, 0) for n in windows.extent]
 
         def logits(sample: int, boxes: Sequence[Box]) -> Array:
             output, *others = _entries(self.predict(places := [(sample, box[missing:]) for box in boxes])).values()
@@ -129,12 +127,12 @@ class _Run:
             ahead = [logits(sample, windows.row(0)[: self.batch])]
             channels = ahead[0].shape[1]
             results.append(numpy.zeros(windows.extent, numpy.uint8 if channels <= 256 else numpy.int32))
-            blend = Blend(windows, self.weights.reshape(windows.patch), channels, taps, machine, results[-1])
+            blend = Blend(windows, weights, channels, Sums(), Results(results[-1], taps), machine)
             for start in blend.rows():
                 for boxes in self._batches(windows.row(start)):
                     batch = ahead.pop() if ahead else logits(sample, boxes)
                     for index, box in enumerate(boxes):
-                        add(*blend.operands(box), batch[index : index + 1])
+                        blend.add(box, batch[index : index + 1])
                     del batch
             del blend
         return numpy.stack(results).reshape(self.samples, 1, *self.windows.extent)
@@ -166,7 +164,7 @@ class _Whole:
             totals[self._box(box)] += weights
         self._weights, self._totals = convert(weights), convert(totals)
         size = (run.samples, shape[1], *totals.shape)
-        self._sums = (
+        self._sums: Any = (
             self._totals.new_zeros(size)
             if hasattr(self._totals, "new_zeros")
             else numpy.zeros(size, self._totals.dtype)
@@ -174,7 +172,7 @@ class _Whole:
 
     def add(self, places: Sequence[Place], outputs: Any) -> None:
         for (sample, box), output in zip(places, outputs, strict=True):
-            self._sums[sample, :, *self._box(box)] += output * self._weights
+            self._sums[(sample, slice(None), *self._box(box))] += output * self._weights
 
     def result(self) -> Any:
         self._sums /= self._totals

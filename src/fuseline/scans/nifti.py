@@ -27,7 +27,8 @@ _FIELDS = {
     "qform": ("6f4", 256),
     "sform": ("(3,4)f4", 280),
 }
-_HEADER = numpy.dtype({name: (numpy.dtype(kind), offset) for name, (kind, offset) in _FIELDS.items()})
+_FORMATS, _OFFSETS = zip(*_FIELDS.values(), strict=True)
+_HEADER = numpy.dtype({"names": list(_FIELDS), "formats": _FORMATS, "offsets": _OFFSETS})
 _GEOMETRY = "pixdim", "xyzt_units", "form_codes", "qform", "sform"
 _FLOATS = {16: "f4", 64: "f8"}
 

@@ -20,7 +20,7 @@ _PLANES = ("axial", "R", "L"), ("coronal", "R", "L"), ("sagittal", "A", "P")
 
 
 def write_preview(scan: Array, labels: Array, spacing: Sequence[float], legend: Mapping[int, str], path: Path) -> None:
-    """The volumes' axes grow towards the head, the front and the right. Each plane is the one with the most labels."""
+    """The volumes' axes grow towards the head, the front and the right. The planes are where most is labelled."""
     colours = numpy.array([_colour(label) for label in range(int(labels.max()) + 1)])
     cuts = [_fullest(labels, axis) for axis in range(3)]
     low, high = numpy.percentile(numpy.concatenate([scan[cut].ravel() for cut in cuts]), (1, 99))
@@ -52,8 +52,9 @@ def write_preview(scan: Array, labels: Array, spacing: Sequence[float], legend: 
 
 
 def _fullest(labels: Array, axis: int) -> tuple[slice | int, ...]:
+    """Of those that are nearly the fullest, the one in the middle."""
     counts = numpy.array(list(map(numpy.count_nonzero, numpy.moveaxis(labels, axis, 0))))
-    fullest = numpy.flatnonzero(counts == counts.max())
+    fullest = numpy.flatnonzero(counts >= 0.9 * counts.max())
     return (*[slice(None)] * axis, int(fullest[len(fullest) // 2]))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from fuseline.cache import remembered
 from fuseline.ir.bounds import verify_program
 from fuseline.ir.builder import Builder
+from fuseline.ir.dtypes import FLOAT16, FLOAT32, DType
 from fuseline.ir.layout import channels_last, significant
 from fuseline.ir.program import Program
 from fuseline.ir.terms import Shape, Value
@@ -20,12 +21,12 @@ from fuseline.runtime.runner import Runner
 from fuseline.settings import read_settings
 
 Definition = Callable[..., Sequence[Value]]
-Layout = tuple[Shape, Shape]
-"""A shape, and its strides in elements."""
+Layout = tuple[Shape, Shape, DType]
+"""Its strides count elements."""
 
 
 class Routine:
-    """Compiles its definition for each layout of the float32 arrays that it is given. Results are channels-last.
+    """Compiles its definition for each layout of the float32 or float16 arrays that it gets. Results are channels-last.
 
     If it `updates`, its one result is written over its first operand.
     """
@@ -48,7 +49,8 @@ def as_field(volume: Array) -> Array:
 
 
 def layout_of(field: Array) -> Layout:
-    return field.shape, significant(field.shape, [stride // field.itemsize for stride in field.strides])
+    strides = significant(field.shape, [stride // field.itemsize for stride in field.strides])
+    return field.shape, strides, FLOAT16 if field.itemsize == FLOAT16.itemsize else FLOAT32
 
 
 def plan(definition: Definition, layouts: tuple[Layout, ...], options: Options, updates: bool = False) -> Program:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from math import isfinite
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
@@ -72,7 +71,7 @@ class Segmenter:
                 f"the image is {array.dtype} of shape {array.shape}; give real numbers by [channel, z, y, x]"
             )
         steps = numpy.ravel(spacing).tolist()
-        if len(steps) != 3 or not all(isinstance(step, Real) and isfinite(step) and step > 0 for step in steps):
+        if len(steps) != 3 or not all(isinstance(step, int | float) and isfinite(step) and step > 0 for step in steps):
             raise ValueError(
                 f"the spacing is {spacing!r}; give three positive numbers, in millimetres along z, y and x"
             )

@@ -1,23 +1,20 @@
 """The part of a volume that one row of windows covers."""
 
-from math import prod
-
 import numpy
 
-from fuseline.ir.terms import Shape
 from fuseline.runtime.arrays import Array
 from fuseline.scans.windows import Box, Windows
 
 
 class Slab:
-    """Float32 numbers by [depth, height, width, channel], addressed as in the padded volume. It starts as zeros.
+    """Numbers by [depth, height, width, channel], addressed as in the padded volume. It starts as zeros.
 
     It also keeps the plane before the row, since an output plane may lie between that one and the next.
     """
 
-    def __init__(self, windows: Windows, channels: int) -> None:
+    def __init__(self, windows: Windows, channels: int, dtype: str = "float32") -> None:
         self._axis, self._first = windows.axis, -1
-        self._array = numpy.zeros(_shape(windows, channels), numpy.float32)
+        self._array = numpy.zeros((*windows.slab, channels), dtype)
 
     def __getitem__(self, box: Box) -> Array:
         along = box[self._axis]
@@ -32,15 +29,5 @@ class Slab:
             lines[-shift:] = 0
 
 
-def slab_bytes(windows: Windows, channels: int) -> int:
-    return 4 * prod(_shape(windows, channels))
-
-
 def replaced(box: Box, axis: int, part: slice) -> Box:
     return (*box[:axis], part, *box[axis + 1 :])
-
-
-def _shape(windows: Windows, channels: int) -> Shape:
-    sizes = list(windows.padded)
-    sizes[windows.axis] = windows.patch[windows.axis] + 1
-    return (*sizes, channels)

@@ -1,7 +1,7 @@
 """Where the windows lie in a volume, and how much each of their voxels counts."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import product
 from math import ceil, prod
@@ -21,6 +21,8 @@ class Windows:
     extent: Shape
     patch: Shape
     starts: tuple[Sequence[int], ...]
+    axis: int = 0
+    """The one to walk along. A *row* is the windows that have the same start on it."""
 
     def __len__(self) -> int:
         return prod(map(len, self.starts))
@@ -36,10 +38,17 @@ class Windows:
             ((whole - size) // 2 for whole, size in zip(self.padded, self.extent, strict=True)), self.extent
         )
 
-    @cached_property
-    def axis(self) -> int:
-        """The one to walk along: a *row*, the windows with the same start on it, covers the least."""
-        return min(range(len(self.patch)), key=lambda axis: self.patch[axis] / self.padded[axis])
+    @property
+    def slab(self) -> Shape:
+        """What a row covers, and one plane more."""
+        return (*self.padded[: self.axis], self.patch[self.axis] + 1, *self.padded[self.axis + 1 :])
+
+    def with_smallest_rows(self) -> "Windows":
+        return min((replace(self, axis=axis) for axis in range(len(self.patch))), key=lambda each: prod(each.slab))
+
+    def in_order(self) -> "Windows":
+        """Row after row then meets the windows as `boxes` lists them."""
+        return replace(self, axis=next((axis for axis, starts in enumerate(self.starts) if len(starts) > 1), 0))
 
     def boxes(self) -> list[Box]:
         return [self._box(corner, self.patch) for corner in product(*self.starts)]
@@ -78,12 +87,13 @@ def at_intervals(extent: Shape, patch: Shape, overlaps: Sequence[float]) -> Wind
 def nnunet_weights(patch: Shape) -> Array:
     """Rounded as nnU-Net rounds them, which shows where only the rims of windows overlap."""
     weights = (10 * _bell(patch, [size // 2 for size in patch], [size / 8 for size in patch])).astype(numpy.float16)
-    return numpy.maximum(weights.astype(numpy.float32), numpy.finfo(numpy.float16).smallest_subnormal, dtype="f4")
+    weights[weights == 0] = weights[weights > 0].min()
+    return weights.astype(numpy.float32)
 
 
 def monai_weights(patch: Shape, sigma_scales: Sequence[float]) -> Array:
     deviations = [size * scale for size, scale in zip(patch, sigma_scales, strict=True)]
-    return numpy.maximum(_bell(patch, [(size - 1) / 2 for size in patch], deviations), 1e-3, dtype="f4")
+    return _bell(patch, [(size - 1) / 2 for size in patch], deviations).clip(1e-3).astype(numpy.float32)
 
 
 def _bell(patch: Shape, centres: Sequence[float], deviations: Sequence[float]) -> Array:

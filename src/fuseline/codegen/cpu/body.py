@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
 
-from fuseline.codegen.cpu.code import Index, Register, Type, dot
+from fuseline.codegen.cpu.code import FLOAT, Index, Register, Type, dot
 from fuseline.codegen.cpu.functions import apply
 from fuseline.codegen.cpu.series import Member, Series, series_of
 from fuseline.codegen.cpu.statistics import Accumulator, Parts
@@ -16,6 +16,7 @@ from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Shap
 
 # How often a step's value changes, which is how deep in the loops it is computed.
 PER_CHANNEL, PER_SAMPLE, PER_VOXEL = range(3)
+HALF_BITS = Type("i16")
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ class _SegmentWriter:
             if access.argument != ANCHOR and not access.packed and not self._bypasses_cache(access):
                 pointer, element, stride = self._locate(access, position)
                 if stride == 1 and (distance := dot(self.box.ahead, access.strides)) != 0:
-                    self.task.prefetch(self.task.offset(pointer, element + distance), level=1)
+                    self.task.prefetch(self.task.offset(pointer, element + distance, _element(access)), level=1)
 
     def _bypasses_cache(self, access: Access) -> bool:
         """Such stores must be whole, aligned vectors. Every tensor that we allocate starts on a cache line."""
@@ -242,9 +243,15 @@ class _SegmentWriter:
         pointer, element, stride = self._locate(access, position)
         if access.packed:
             return self._load_bits(access, pointer, element, stride, mask)
+        kind = _element(access)
+        first = task.offset(pointer, element, kind)
         if stride == 0:
-            return task.splat(task.load(Type("float"), task.offset(pointer, element)))
-        return task.load(task.vector, task.strided(task.offset(pointer, element), stride), mask)
+            value = task.splat(task.load(kind, first))
+        else:
+            value = task.load(task.vector.of(kind.element), task.strided(first, stride, kind), mask)
+        if access.half:
+            return task.convert("fpext", task.convert("bitcast", value, task.vector.of("half")), task.vector)
+        return value
 
     def _load_bits(
         self, access: Access, pointer: Register, element: Index, stride: int, mask: Register | None
@@ -271,8 +278,16 @@ class _SegmentWriter:
         elif access.argument == ANCHOR and self.stages_whole_vectors:
             task.store(value, task.offset(pointer, element))
         else:
+            kind = _element(access)
+            if access.half:
+                value = task.convert("fptrunc", value, task.vector.of("half"))
+                value = task.convert("bitcast", value, task.vector.of(kind.element))
             # Only a unit axis has stride zero in an output, and then the mask keeps one lane.
-            task.store(value, task.strided(task.offset(pointer, element), stride or 1), mask)
+            task.store(value, task.strided(task.offset(pointer, element, kind), stride or 1, kind), mask)
+
+
+def _element(access: Access) -> Type:
+    return HALF_BITS if access.half else FLOAT
 
 
 def _word(lanes: int) -> Type:

@@ -28,6 +28,8 @@ def apply(code: Code, function: Function, first: Register, *rest: Register) -> R
             return _exp(code, first)
         case Function.LOG:
             return _log(code, first)
+        case Function.ROUND_TO_FLOAT16:
+            return code.convert("fpext", code.convert("fptrunc", first, first.type.of("half")), first.type)
         case Function.ADD:
             return first + rest[0]
         case Function.SUBTRACT:

@@ -118,5 +118,5 @@ def turns_in(box: Shape) -> int:
 
 
 def _is_worth_fetching(access: Access) -> bool:
-    in_memory = access.argument != ANCHOR and not access.packed and not access.streamed
+    in_memory = access.argument != ANCHOR and not (access.packed or access.streamed or access.half)
     return in_memory and access.strides[CHANNEL] == 1 and access.strides[WIDTH] > 0

@@ -2,14 +2,15 @@
 
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
 from itertools import combinations
 
 import numpy
 
+from fuseline.ir.dtypes import FLOAT32
 from fuseline.ir.layout import channels_last
-from fuseline.ir.memory import peak_bytes
-from fuseline.ir.terms import DEPTH
+from fuseline.ir.terms import DEPTH, RANK
 from fuseline.perf.machine import Machine
 from fuseline.plan.constants import packed_bytes, split_off_constants
 from fuseline.plan.options import options_for
@@ -26,11 +27,12 @@ from fuseline.settings import read_settings
 
 class Ensemble:
     def __init__(self, model: Model, machine: Machine) -> None:
-        self._folds, self._machine, architecture = model.folds, machine, model.plans.architecture
+        self._folds, self._machine, architecture = list(model.folds.values()), machine, model.plans.architecture
+        self._window = (*model.plans.patch, architecture.outputs)
         axes = [DEPTH + axis for axis in model.mirror_axes]
-        self.mirrorings = [subset for size in range(len(axes) + 1) for subset in combinations(axes, size)]
-        window, weights = (1, architecture.inputs, *model.plans.patch), next(iter(model.folds.values())).trunk
-        layouts = (window, channels_last(window)), *map(routines.layout_of, weights)
+        self._mirrorings = [subset for size in range(len(axes) + 1) for subset in combinations(axes, size)]
+        window, weights = (1, architecture.inputs, *model.plans.patch), self._folds[0].trunk
+        layouts = (window, channels_last(window), FLOAT32), *map(routines.layout_of, weights)
         trunk = partial(network.trunk, architecture=architecture)
         program = routines.plan(trunk, layouts, options_for(machine, frozen=True))
         once, always = split_off_constants(program, program.inputs[1:], read_settings().packed_bytes)
@@ -39,19 +41,31 @@ class Ensemble:
         self._head = partial(network.head, architecture=architecture)
         self._packed = Shelf[list[Array]](len(model.folds))
         self._locks: dict[int, threading.Lock] = {}
-        self.peak_bytes = packed_bytes(once) + peak_bytes(always.instructions)
 
-    def head(self) -> Routine:
-        """For one scan, whose slab its code is made for."""
-        return Routine(self._head, self._machine, updates=True)
+    def adder(self, blend: Blend, after_pass: Callable[[], None]) -> Callable[[int, Array, Box], None]:
+        """A function that adds a fold's logits for a window to the blend."""
+        head, count = Routine(self._head, self._machine, updates=True), len(self._mirrorings)
+        mean = as_field(numpy.empty(self._window, numpy.float32)) if count > 1 else None
 
-    def add(self, fold: str, window: Array, mirrored: tuple[int, ...], head: Routine, blend: Blend, box: Box) -> None:
-        """Mirroring is only the order in which the window is cut out, and in which the head reads its input."""
-        weights = self._folds[fold]
-        features, *moments = self._always([numpy.flip(as_field(window), mirrored), *weights.trunk, *self._pack(fold)])
-        head(*blend.operands(box), numpy.flip(features, mirrored), *moments, *weights.head)
+        def run(fold: int, window: Array, mirrored: tuple[int, ...], sums: Array, weights: Array) -> None:
+            # Mirroring is only the order in which the window is cut out, and in which the head reads its input.
+            own = self._folds[fold]
+            features, *moments = self._always([numpy.flip(as_field(window), mirrored), *own.trunk, *self._pack(fold)])
+            head(sums, weights, numpy.flip(features, mirrored), *moments, *own.head)
+            after_pass()
 
-    def _pack(self, fold: str) -> list[Array]:
+        def add(fold: int, window: Array, box: Box) -> None:
+            if mean is None:
+                run(fold, window, (), *blend.operands(box, fold))
+                return
+            mean.fill(0)
+            for mirrored in self._mirrorings:
+                run(fold, window, mirrored, mean, numpy.full((1,) * RANK, 1 / count, numpy.float32))
+            blend.add(box, mean, fold)
+
+        return add
+
+    def _pack(self, fold: int) -> list[Array]:
         # A forked child must not wait for a thread of its parent's.
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if (packed := self._packed.get(fold)) is not None:

@@ -15,7 +15,8 @@ from fuseline.scans.blending import add_weighted
 
 ONE = (1, 1, 1)
 
-ACTIVATIONS: dict[str, Callable[..., Value]] = {
+# They take a builder, a field, and what PyTorch's classes take.
+ACTIVATIONS: dict[str, Any] = {
     "LeakyReLU": lambda builder, x, negative_slope=0.01: activations.leaky(builder, x, x, negative_slope),
     "ReLU": activations.relu,
     "ELU": lambda builder, x, alpha=1: activations.elu(builder, x, alpha),
@@ -137,7 +138,8 @@ class _Layers:
         return normalization.normalize(self.builder, raw.field, statistics, weight, bias)
 
     def _activate(self, x: Value) -> Value:
-        return ACTIVATIONS[self.architecture.activation](self.builder, x, **dict(self.architecture.activation_settings))
+        function: Callable[..., Value] = ACTIVATIONS[self.architecture.activation]
+        return function(self.builder, x, **dict(self.architecture.activation_settings))
 
     def _vector(self, name: str, like: Value) -> Value:
         return self.weight(name, (1, like.shape[CHANNEL], *ONE))
