@@ -242,6 +242,31 @@ def test_other_ways_to_call_and_to_copy_a_network():
         hooked.first.register_forward_hook(lambda *_: seen.append(1))
         assert launches(hooked, x) and seen == [1]
 
+        class Odd(Net):
+            def modules(self):
+                raise NotImplementedError
+
+        assert not launches(Odd(), x)
+        assert not launches(getattr, nn.utils.parametrizations.weight_norm(nn.Conv3d(2, 2, 1)), "weight")
+
+        class StandIn(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner = named("Inner")
+
+            def __setattr__(self, name, value):
+                setattr(self.inner, name, value) if name == "forward" else super().__setattr__(name, value)
+
+            def forward(self, x):
+                return self.inner(x)
+
+        assert launches(StandIn(), x)
+
+        # As Lightning runs a step.
+        system = nn.ModuleDict({"network": named("Stepped")})
+        system.forward = lambda x: system.network(x)
+        assert launches(nn.DataParallel(system), x)
+
         lazy = nn.LazyConv3d(3, 1)
         lazy(x)
         assert launches(lazy, x)
@@ -286,7 +311,7 @@ def test_what_pytorch_compiles_or_exports_is_left_to_it():
         assert not launches(torch.compile(lambda x: within(x) + 1, backend=backend), x)
         assert len(graphs) == 12
         assert not launches(torch.export.export, named("Exported"), (x,))
-        assert not launches(torch.fx.symbolic_trace, named("Symbolic"))
+        assert not launches(lambda: torch.save((graph := torch.fx.symbolic_trace(Net()), graph(x)), "graph.pt"))
         assert not launches(lambda: torch.jit.trace(named("Script"), x)(x))
         with torch.autocast("cpu"):
             assert not launches(named("Cast"), x)

@@ -11,6 +11,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -48,20 +49,30 @@ class _Chooser:
     def __init__(self, note: Note) -> None:
         self._note, self._note_once = note, functools.cache(note)
         self._networks = WeakIdKeyDictionary()
-        self._without_convolutions = WeakIdKeyDictionary()
+        self._without_convolutions: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        """By `id`, which is several times quicker to look up. Every layer of such a model passes through here."""
         self._hindrances = WeakIdKeyDictionary()
         self._unproven: dict[type, list[_Network]] = {}
         """By class, those that we have compiled and that have not yet had their worthwhile calls."""
 
     def settle(self, module: nn.Module) -> bool:
         """Compiles or leaves it. False if the modules that it calls are to be looked at instead."""
-        # A checkpoint must be recomputed in the way that it first ran.
-        if module in self._without_convolutions or torch_internals.is_in_backward():
+        if id(module) in self._without_convolutions:
             return False
+        try:
+            return self._settle(module)
+        except Exception as error:
+            # A class may override any method that is used here, and the program runs well without us.
+            return self._leave(module, f"{type(error).__name__} on looking at it: {error}")
+
+    def _settle(self, module: nn.Module) -> bool:
+        # A checkpoint must be recomputed in the way that it first ran.
+        if torch_internals.is_in_backward() or torch_internals.needs_plain_operators():
+            return True
         if isinstance(module, torch.jit.ScriptModule):
             return self._leave(module, "TorchScript")
         if (weight := next(networks.convolution_weights(module), None)) is None:
-            self._without_convolutions[module] = True
+            self._without_convolutions[id(module)] = module
             return False
         known = self._networks.get(module)
         if known and known.is_compiled:
@@ -77,8 +88,14 @@ class _Chooser:
             return self._leave(module, "the program gave it to torch.compile")
         if not networks.other_purpose(module) and networks.is_wrapper(module):
             return False
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        # A list that held this very frame would keep all the callers' tensors until the next collection.
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        if networks.is_redirected(module, frames):
+            return False
         whole = networks.whole_network(module, frames)
+        if type(whole).__reduce__ is not object.__reduce__:
+            # As an FX graph does. It would never get to the end of a `forward` that is bound to it.
+            return self._leave(whole, "it pickles itself in its own way, which compiling would break")
         if reason := networks.other_purpose(whole) or networks.purpose_of_callers(frames):
             return self._leave(whole, reason)
         if reason := self._compile(whole, hindrance, is_called=whole is module):
@@ -141,12 +158,17 @@ class _Chooser:
         known.is_compiled = False
 
     def _leave(self, module: nn.Module, reason: str) -> bool:
-        if isinstance(module, torch.jit.ScriptModule):
-            name = getattr(module, "original_name", "ScriptModule")
-        else:
-            name = type(getattr(module, torch_internals.COMPILED, module)).__name__
-        self._note_once("left", name, reason)
+        self._note_once("left", _name_of(module), reason)
         return True
+
+
+def _name_of(module: nn.Module) -> str:
+    """Of the class that the program wrote."""
+    with suppress(AttributeError, RuntimeError):
+        if isinstance(module, torch.jit.ScriptModule):
+            return str(module.original_name)
+        return type(getattr(module, torch_internals.COMPILED)).__name__
+    return type(module).__name__
 
 
 def _unbind_shallow_copy(module: nn.Module) -> None:
@@ -156,7 +178,7 @@ def _unbind_shallow_copy(module: nn.Module) -> None:
     for part in module.modules():
         forward = vars(part).get("forward")
         if isinstance(forward, MethodType) and forward.__self__ is not part and in_place.is_compiled(part):
-            del part.forward
+            del vars(part)["forward"]
 
 
 def compile_when_called(note: Note) -> None:
@@ -170,7 +192,7 @@ def compile_when_called(note: Note) -> None:
             return plain_call(module, *arguments, **keywords)
         was_settled = thread.is_settled
         try:
-            thread.is_settled = was_settled or torch_internals.needs_plain_operators() or chooser.settle(module)
+            thread.is_settled = was_settled or chooser.settle(module)
             return plain_call(module, *arguments, **keywords)
         except BaseException as error:
             # The program's tracebacks have no need of this frame.

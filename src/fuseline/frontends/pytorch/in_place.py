@@ -82,7 +82,7 @@ def uncompile(model: Model) -> Model:
         modules: list[nn.Module] = [model, *_parts(model)]
         for module in modules:
             if _role_of(module):
-                del module.forward
+                del vars(module)["forward"]
                 calls.forget(module)
     return model
 
@@ -155,7 +155,8 @@ def _bind(module: nn.Module, role: _Role) -> None:
     if role.is_part:
         torch_internals.never_trace_alone(forward.__code__)
     # A bound method is what `deepcopy` binds anew to the copy, and what `pickle` stores by name alone.
-    module.forward = MethodType(forward, module)
+    # It goes past `__setattr__`, with which a wrapper such as Fabric's would hand it to the module within.
+    vars(module)["forward"] = MethodType(forward, module)
 
 
 def _forward(fuseline_is_traced: Callable[[], bool], fuseline_call: Callable[..., Any]) -> Any:

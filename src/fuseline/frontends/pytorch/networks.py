@@ -7,6 +7,7 @@ from types import FrameType
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from fuseline.frontends.pytorch import torch_internals
 
@@ -32,7 +33,7 @@ def convolution_weights(module: nn.Module) -> Iterator[nn.Parameter]:
     for layer in module.modules():
         # Three axes may also be an embedding's. A parametrization, such as weight norm, moves the weight further in.
         is_1d = isinstance(layer, nn.Conv1d | nn.ConvTranspose1d)
-        for weight in layer.parameters(recurse=is_1d):
+        for weight in nn.Module.parameters(layer, recurse=is_1d):
             if nn.parameter.is_lazy(weight):
                 if hasattr(layer, "kernel_size"):
                     yield weight
@@ -50,6 +51,12 @@ def is_wrapper(module: nn.Module) -> bool:
     """Whether the networks are to be looked for among the modules that it calls."""
     if type(module).__module__.startswith(_WRAPPING_PACKAGES) or _calls_a_loss(module):
         return True
+    if isinstance(module, ParametrizationList):
+        # It holds a weight, and is called whenever that is read.
+        return True
+    if type(module).__getattr__ is not nn.Module.__getattr__ and len(list(module.children())) == 1:
+        # It stands in for its one child, as Fabric's wrapper does.
+        return True
     # Compiling it would compile those too.
     return any(
         torch_internals.is_compiled_by_pytorch(part)
@@ -65,6 +72,14 @@ def purpose_of_callers(frames: Iterable[FrameType]) -> str | None:
         if purpose := _purpose_of_function(str(frame.f_globals.get("__name__")), frame.f_code.co_qualname):
             return purpose
     return None
+
+
+def is_redirected(module: nn.Module, frames: Iterable[FrameType]) -> bool:
+    """To run a step within DistributedDataParallel, Lightning puts that step in the place of `forward`."""
+    forward = vars(module).get("forward")
+    if forward is None or getattr(forward, "__self__", None) is module:
+        return False
+    return any(str(frame.f_globals.get("__name__")).startswith(_WRAPPING_PACKAGES) for frame in frames)
 
 
 def whole_network(module: nn.Module, frames: Iterable[FrameType]) -> nn.Module:
