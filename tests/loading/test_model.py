@@ -1,5 +1,6 @@
 """A loaded ONNX model as its users meet it: calls, threads, files and errors."""
 
+import copy
 import multiprocessing
 import os
 import subprocess
@@ -15,11 +16,13 @@ import torch
 from onnx import TensorProto
 from onnx.helper import make_node as node
 from onnx_support import assert_as_onnx_runtime, assert_close, export, model_of, random
-from support import Function, randomized
+from support import Function, Ran, randomized
 from torch import nn
 
 import fuseline
+from fuseline.ir.kernels import Pack
 from fuseline.runtime import threads
+from fuseline.runtime.runner import recording
 
 
 def network():
@@ -291,3 +294,17 @@ def test_a_download_cache_of_links_loads(module, external, tmp_path):
     for name in ("net.onnx", "net.data"):
         (folder / name).symlink_to(tmp_path / name)
     assert_close(fuseline.load(folder / "net.onnx")(x := random(1, 3, 8, 8, 8)), exact(module, x))
+
+
+def test_sizes_share_one_budget_for_packed_weights(tmp_path, monkeypatch):
+    def packed(width):
+        with recording() as events:
+            result = model(x := random(1, 160, 1, width))
+        assert_close(result, exact(copy.deepcopy(layers), x))
+        return len(Ran(events).kernels(Pack))
+
+    # Each layer takes more than half a MiB.
+    layers = nn.Sequential(nn.Conv2d(160, 1024, 1), nn.Conv2d(1024, 160, 1))
+    monkeypatch.setenv("FUSELINE_PACKED_MIB", "1")
+    model = fuseline.load(export(layers, tmp_path / "wide.onnx", torch.randn(1, 160, 1, 3)))
+    assert [packed(width) for width in (3, 3, 5, 3)] == [2, 1, 2, 2]

@@ -9,7 +9,7 @@ import numpy
 
 from fuseline.ir import activations, operators
 from fuseline.ir.builder import Builder
-from fuseline.ir.terms import RANK, AxisMap, Function, Value
+from fuseline.ir.terms import RANK, AxisMap, Value
 from fuseline.perf.machine import Machine
 from fuseline.runtime.arrays import Array
 from fuseline.scans.resampling import Taps
@@ -42,6 +42,8 @@ class Results(NamedTuple):
     """A voxel's label is that of its last positive channel. Without regions, it is its largest channel."""
     probabilities: Array | None = None
     """By [channel, depth, height, width]."""
+    is_rounded: bool = True
+    """Whether logits are rounded to the sums' type after resampling."""
 
 
 class Blend:
@@ -57,6 +59,7 @@ class Blend:
             _decide,
             slabs=sums.slabs,
             maps=(None, *(each.as_map() for axis, each in enumerate(results.taps) if axis != windows.axis)),
+            is_rounded=results.is_rounded,
             has_regions=results.regions is not None,
             has_probabilities=results.probabilities is not None,
         )
@@ -108,6 +111,7 @@ def _decide(
     *operands: Value,
     slabs: int,
     maps: tuple[AxisMap | None, ...],
+    is_rounded: bool,
     has_regions: bool,
     has_probabilities: bool,
 ) -> list[Value]:
@@ -122,7 +126,8 @@ def _decide(
         means = [rounded(builder.divide(each, totals)) for each in sums]
         total = reduce(lambda left, right: rounded(builder.add(left, right)), means)
         shares.append(builder.multiply(rounded(builder.divide(total, slabs)) if slabs > 1 else total, share))
-    logits = builder.apply(Function.COPY, rounded(builder.resample(reduce(builder.add, shares), maps)))
+    logits = builder.resample(reduce(builder.add, shares), maps)
+    logits = rounded(logits) if is_rounded else logits
     if has_regions:
         claims = builder.select(builder.less(0.0, logits), builder.add(numbers, 1.0), 0.0)
     else:

@@ -156,7 +156,8 @@ class _Whole:
     def __init__(self, run: _Run, shape: Shape, convert: Callable[[Any], Any]) -> None:
         self._windows, self._size = run.windows, shape[2:]
         nearest = (
-            resampling.taps(old, new, 0).sources[:, 0] for old, new in zip(run.windows.patch, self._size, strict=True)
+            resampling.taps(old, new, 0, is_pytorch=True).sources[:, 0]
+            for old, new in zip(run.windows.patch, self._size, strict=True)
         )
         weights = run.weights[numpy.ix_(*nearest)]
         totals = numpy.zeros(self._scaled(run.windows.padded), numpy.float32)

@@ -54,10 +54,12 @@ class Taps:
         return numpy.moveaxis(result.reshape(-1, *lines.shape[1:]), 0, axis)
 
 
-def taps(inputs: int, outputs: int, order: int) -> Taps:
+def taps(inputs: int, outputs: int, order: int, is_pytorch: bool = False) -> Taps:
     """Nearest (0), linear (1), or the interpolating cubic B-spline (3) of the signal with its ends extended."""
     positions = (inputs / outputs * (numpy.arange(outputs) + 0.5) - 0.5)[:, None]
-    if order == 0 or inputs == outputs:
+    if order == 0 and is_pytorch and (nearest := maps.nearest(inputs, outputs, None, centred=True)):
+        sources, weights = numpy.array(nearest.sources)[:, None], numpy.ones_like(positions)
+    elif order == 0 or inputs == outputs:
         # Just so, as any other formula breaks ties differently from SciPy.
         sources, weights = numpy.floor(positions + 0.5), numpy.ones_like(positions)
     elif order == 1:
@@ -91,6 +93,8 @@ class Resampler(NamedTuple):
     separates: bool | None = None
     """None leaves it to the spacings."""
     anisotropy: float = 3
+    is_pytorch: bool = False
+    """Or else SciPy's. Their roundings differ."""
 
     def separate_axis(self, source: Sequence[float], target: Sequence[float]) -> int | None:
         uneven = [spacing for spacing in (source, target) if max(spacing) / min(spacing) > self.anisotropy]
@@ -101,4 +105,4 @@ class Resampler(NamedTuple):
 
     def taps(self, inputs: Shape, outputs: Shape, separate: int | None) -> list[Taps]:
         orders = (self.order_across if axis == separate else self.order for axis in range(len(inputs)))
-        return list(map(taps, inputs, outputs, orders))
+        return [taps(*each, self.is_pytorch) for each in zip(inputs, outputs, orders, strict=True)]

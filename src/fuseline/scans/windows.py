@@ -86,7 +86,9 @@ def at_intervals(extent: Shape, patch: Shape, overlaps: Sequence[float]) -> Wind
 
 def nnunet_weights(patch: Shape) -> Array:
     """Rounded as nnU-Net rounds them, which shows where only the rims of windows overlap."""
-    weights = (10 * _bell(patch, [size // 2 for size in patch], [size / 8 for size in patch])).astype(numpy.float16)
+    weights: Array = (10 * _bell(patch, [size // 2 for size in patch], [size / 8 for size in patch])).astype(
+        numpy.float16
+    )
     weights[weights == 0] = weights[weights > 0].min()
     return weights.astype(numpy.float32)
 

@@ -159,3 +159,17 @@ def test_explain_and_verify_look_at_the_frozen_model():
     weights = [e for e in events if isinstance(getattr(e.instruction, "kernel", None), Pack)]
     assert len(weights) == 2 and not report.calibrated
     assert all(kernel.measured_seconds > 0 for kernel in report.kernels) and fuseline.verify(model, x)
+
+
+def test_packed_weights_keep_to_their_budget(monkeypatch):
+    def packed(width):
+        with recording() as events:
+            result = model(x := torch.randn(1, 160, 1, width))
+        assert_close(result, fuseline.uncompile(copy.deepcopy(model)).double()(x.double()))
+        return len(Ran(events).kernels(Pack))
+
+    # Each of the wide layers takes more than half a MiB, and a graph break lies between them.
+    layers = nn.Conv2d(160, 1024, 1), Function(torch.compiler.disable(torch.neg)), nn.Conv2d(1024, 160, 1)
+    monkeypatch.setenv("FUSELINE_PACKED_MIB", "1")
+    model = fuseline.compile(nn.Sequential(*layers).eval(), freeze=True)
+    assert [packed(width) for width in (3, 3, 5, 5, 3)] == [2, 1, 2, 1, 2]

@@ -49,15 +49,15 @@ def read_model(folder: Path, folds: Folds, checkpoint: str) -> Model:
     with understanding(folder / "plans.json"):
         shapes = weight_shapes(plans.architecture, plans.patch)
     weights = {fold: _account_for(path, checkpoints[path], plans, shapes) for fold, path in paths.items()}
-    if not set(first.mirror_axes) <= set(range(len(plans.spacing))):
-        raise ValueError(f"{folder} mirrors the axes {first.mirror_axes}, and its patch has {len(plans.spacing)}")
+    if not set(first.mirror_axes) <= set(range(plans.axes)):
+        raise ValueError(f"{folder} mirrors the axes {first.mirror_axes}, and its patch has {plans.axes}")
     if not _STOCK_TRAINER.fullmatch(first.trainer):
         warnings.warn(
             f"{folder} was trained with {first.trainer!r}, whose code Fuseline cannot see. Its weights fit the plans, "
             "but another activation would go unnoticed: compare one scan with nnUNetv2_predict.",
             stacklevel=3,
         )
-    return Model(plans, tuple(axis + 3 - len(plans.spacing) for axis in first.mirror_axes), weights)
+    return Model(plans, tuple(axis + 3 - plans.axes for axis in first.mirror_axes), weights)
 
 
 def _require_model(folder: Path) -> None:

@@ -27,6 +27,7 @@ _READERS = (
     "NaturalImage2DIO",
     "Tiff3DIO",
 )
+_NO_RESAMPLING = "no_resampling_hack"
 _NORMS = [f"{kind}Norm{axes}d" for kind in ("Instance", "Batch") for axes in (2, 3)]
 # Whatever else is set changes the network in a way that we do not know.
 _NETWORK_SETTINGS = {
@@ -63,13 +64,14 @@ class Plans(NamedTuple):
     transpose: Shape
     """By the network's axis, the reader's."""
     spacing: tuple[float, ...]
-    """It has two entries if the slices keep theirs."""
+    """Along the last axes. The others keep the scan's."""
+    axes: int
+    """Of the network's convolutions."""
     patch: Shape
     normalizations: tuple[Normalization, ...]
-    for_scans: Resampler | None
-    """None where the scan keeps its own grid."""
-    for_labels: Resampler | None
-    for_logits: Resampler | None
+    for_scans: Resampler
+    for_labels: Resampler
+    for_logits: Resampler
     previous_stage: str | None
     architecture: Architecture
 
@@ -103,11 +105,12 @@ def read_plans(folder: Path, configuration: str) -> Plans:
             regions=regions,
             reader=_known("image reader", plans["image_reader_writer"], _READERS),
             transpose=tuple(plans["transpose_forward"]),
-            spacing=spacing,
+            spacing=() if own["resampling_fn_data"] == _NO_RESAMPLING else spacing,
+            axes=len(spacing),
             patch=patch,
             normalizations=tuple(_normalization(plans, own, channel) for channel in range(len(names))),
             for_scans=_resampler(own, "data", (0, 1, 3)),
-            for_labels=_resampler(own, "seg", (0, 1)) if previous else None,
+            for_labels=_resampler(own, "seg", (0, 1)) if previous else Resampler(0),
             for_logits=_resampler(own, "probabilities", (0, 1)),
             previous_stage=previous,
             architecture=architecture,
@@ -186,12 +189,12 @@ def _normalization(plans: Mapping[str, Any], own: Mapping[str, Any], channel: in
     return Normalization(scheme, False, *map(float, numbers))
 
 
-def _resampler(own: Mapping[str, Any], role: str, orders: Sequence[int]) -> Resampler | None:
-    functions = "resample_data_or_seg_to_shape", "resample_torch_fornnunet", "no_resampling_hack"
+def _resampler(own: Mapping[str, Any], role: str, orders: Sequence[int]) -> Resampler:
+    functions = "resample_data_or_seg_to_shape", "resample_torch_fornnunet", _NO_RESAMPLING
     name, settings = _known("resampler", own[f"resampling_fn_{role}"], functions), own[f"resampling_fn_{role}_kwargs"]
-    if name == "no_resampling_hack":
-        return None
-    if name == "resample_torch_fornnunet":
+    if name == _NO_RESAMPLING:
+        return Resampler(0)
+    if is_pytorch := name == "resample_torch_fornnunet":
         _known("resampling mode", settings.get("mode", "linear"), ["linear"])
         _known("resampling mode", settings.get("aniso_axis_mode", "nearest-exact"), ["nearest-exact"])
         order, across, separates = 1, 0, settings.get("force_separate_z")
@@ -200,7 +203,7 @@ def _resampler(own: Mapping[str, Any], role: str, orders: Sequence[int]) -> Resa
         separates = settings.get("force_separate_z", False)
     if order not in orders or across not in (orders if role != "seg" else [0]):
         raise UnsupportedError(f"resamples {role} with order {order} and order_z {across}")
-    return Resampler(order, across, separates, float(settings.get("separate_z_anisotropy_threshold", 3)))
+    return Resampler(order, across, separates, float(settings.get("separate_z_anisotropy_threshold", 3)), is_pytorch)
 
 
 def _architecture(own: Mapping[str, Any], inputs: int, outputs: int, axes: int) -> Architecture:

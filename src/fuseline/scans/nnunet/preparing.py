@@ -28,7 +28,7 @@ class Grid:
         self.crop = _nonzero_box(channels)
         self.cropped: Shape = channels[0][self.crop].shape
         self.source, self.target = spacing, (*spacing[: 3 - len(plans.spacing)], *plans.spacing)
-        ratios = [old / new for old, new in zip(spacing, self.target, strict=True)] if plans.for_scans else [1] * 3
+        ratios = [old / new for old, new in zip(spacing, self.target, strict=True)]
         self.resampled = tuple(round(ratio * size) for ratio, size in zip(ratios, self.cropped, strict=True))
         if not 1 / FARTHEST_SPACING < min(ratios) <= max(ratios) < FARTHEST_SPACING or 0 in self.resampled:
             beyond = ", more than memory can hold" if min(ratios) >= FARTHEST_SPACING else ""
@@ -42,8 +42,7 @@ class Grid:
             f"resampled to the model's {_by(self.target)},"
         )
 
-    def taps_back(self, resampler: Resampler | None) -> list[Taps]:
-        resampler = resampler or Resampler(0)
+    def taps_back(self, resampler: Resampler) -> list[Taps]:
         return resampler.taps(self.resampled, self.cropped, resampler.separate_axis(self.target, self.source))
 
 
@@ -55,8 +54,10 @@ class Prepared:
         self._earlier = None if earlier is None else earlier[grid.crop]
         needs_mask = earlier is not None or any(each.is_masked for each in plans.normalizations)
         self._mask = _filled_mask(self._channels) if needs_mask else None
+        if self._mask is not None and self._earlier is not None:
+            self._mask |= self._earlier > 0
         self._normalizations = list(map(self._measured, self._channels, plans.normalizations))
-        resampler = plans.for_scans or Resampler(0)
+        resampler = plans.for_scans
         self._separate = resampler.separate_axis(grid.source, grid.target)
         self._taps = resampler.taps(grid.cropped, grid.resampled, self._separate)
         # Only a spline overshoots.
@@ -76,13 +77,13 @@ class Prepared:
 
     def _measured(self, channel: Array, normalization: Normalization) -> Normalization:
         if normalization.scheme == "ZScoreNormalization":
+            mask = self._mask if normalization.is_masked else None
 
             def counted() -> Iterator[Array]:
                 for index, plane in enumerate(channel):
-                    is_masked = normalization.is_masked and self._mask is not None
-                    yield (plane[self._mask[index]] if is_masked else plane).astype(numpy.float64)  # type: ignore[index]
+                    yield (plane if mask is None else plane[mask[index]]).astype(numpy.float64)
 
-            count = max(sum(plane.size for plane in counted()), 1)
+            count = max(channel.size if mask is None else int(numpy.count_nonzero(mask)), 1)
             mean = float(sum(plane.sum() for plane in counted())) / count
             variance = sum(numpy.square(plane - mean).sum() for plane in counted()) / count
             return normalization._replace(mean=mean, deviation=sqrt(variance))
@@ -129,13 +130,12 @@ class Prepared:
     def _labels(self, axis: int, planes: slice) -> Array:
         """The label whose indicator interpolates highest wins. Among equals, the nearest voxel's does."""
         assert self._earlier is not None and self._mask is not None
-        grid, resampler = self._grid, self._plans.for_labels or Resampler(0)
+        grid, resampler = self._grid, self._plans.for_labels
         separate = resampler.separate_axis(grid.source, grid.target)
         box, taps = _part(resampler.taps(grid.cropped, grid.resampled, separate), axis, planes)
         # What lies outside the scan competes as a label of its own.
-        labels = self._earlier[box].astype(numpy.int32) - (~self._mask[box] & (self._earlier[box] == 0))
-        nearest = self._earlier[numpy.ix_(*_nearest(grid, axis, planes))].astype(numpy.int32)
-        nearest -= ~self._mask[numpy.ix_(*_nearest(grid, axis, planes))] & (nearest == 0)
+        places = box, numpy.ix_(*_nearest(grid, axis, planes))
+        labels, nearest = (self._earlier[place].astype(numpy.int32) - ~self._mask[place] for place in places)
         winners, best = nearest.copy(), numpy.zeros(nearest.shape)
         for label in numpy.unique(labels):
             score = (labels == label).astype(numpy.float64)

@@ -82,8 +82,8 @@ class Job:
         plans, crop = self._stage.model.plans, self._grid.crop
         if probabilities is not None:
             probabilities = probabilities.transpose(0, *(1 + axis for axis in plans.transpose))[(slice(None), *crop)]
-        taps = self._grid.taps_back(plans.for_logits)
-        results = Results(labels.transpose(plans.transpose)[crop], taps, plans.regions, probabilities)
+        taps, is_rounded = self._grid.taps_back(plans.for_logits), not plans.for_logits.is_pytorch
+        results = Results(labels.transpose(plans.transpose)[crop], taps, plans.regions, probabilities, is_rounded)
         weights, outputs = nnunet_weights(plans.patch), plans.architecture.outputs
         return Blend(self._windows, weights, outputs, self._sums, results, self._stage.machine())
 
