@@ -41,7 +41,7 @@ def list_tasks(pipeline: Pipeline, source: Path, output: Path, probabilities: bo
         raise FileNotFoundError(f"{source} holds no scans: no {', '.join(names.ENDINGS)} files, and no DICOM series")
     if names.ending_of(output) or output.is_file():
         raise ValueError(f"{source} is a folder of scans, so the output must be a folder too, and not {output}")
-    if output.exists() and output.samefile(source):
+    if output.resolve().exists() and source.samefile(output.resolve()):
         raise ValueError(f"in {output}, results would overwrite the inputs or be taken for them; choose another folder")
     return [task(case, case.result_in(output)) for case in cases]
 

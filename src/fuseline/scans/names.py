@@ -81,7 +81,8 @@ def require_result(result: Path, others: Sequence[Path], inputs: Sequence[Path])
     """That it and the files beside it can be written, and harm no input."""
     if not ending_of(result):
         raise ValueError(f"the result {result} has no known format; end its name in one of {_FORMATS}")
-    for path in (result, *others):
+    # A way through a folder that is yet to be made may lead back to an input.
+    for path in map(Path.resolve, (result, *others)):
         if path.is_dir():
             raise IsADirectoryError(f"the result {path} is a folder; name a file")
         if path.exists() and (victim := next((each for each in inputs if each.exists() and each.samefile(path)), None)):
