@@ -9,6 +9,7 @@ import pytest
 from nnunet_cases import CASES, LABELS, PLAIN, channels_of, write_case, write_model
 from support import Ran, on_target
 
+from fuseline import process
 from fuseline.ir.kernels import Correlate, Pack, Remap
 from fuseline.runtime.runner import recording
 from fuseline.scans import Segmenter, components
@@ -98,6 +99,7 @@ def test_options_choose_folds_mirroring_and_postprocessing(tmp_path, assert_plai
         (IMAGE, numpy.divide(SPACING, 1000), "0.002 × .* metres"),
         (IMAGE, numpy.multiply(SPACING, 1000), "more than memory can hold"),
         (IMAGE, (2000, 1, 1), "millimetres"),
+        (numpy.ones((2, 2000, 2000), "u1"), (150, 150, 150), "176 × 272,727 × 300,000 voxels, more than memory"),
     ],
 )
 def test_bad_images_are_refused_before_any_kernel_runs(segmenter, image, spacing, message):
@@ -106,9 +108,10 @@ def test_bad_images_are_refused_before_any_kernel_runs(segmenter, image, spacing
     assert not events
 
 
-def test_what_memory_cannot_hold_is_refused(segmenter):
-    with pytest.raises(MemoryError, match=r"spacing 150 × 150 × 150.*GiB.*millimetres"):
-        segmenter.segment(numpy.ones((2, 2000, 2000), "u1"), (150, 150, 150))
+def test_what_memory_cannot_hold_is_refused(segmenter, monkeypatch):
+    monkeypatch.setattr(process, "_memory_bytes", lambda: 1 << 29)
+    with pytest.raises(MemoryError, match=r"spacing 60 × 60 × 60.*0.5 GiB.*millimetres"):
+        segmenter.segment(numpy.ones((35, 22, 20), "u1"), (60, 60, 60))
 
 
 def test_components_touch_by_corners_and_holes_leak_only_through_faces():

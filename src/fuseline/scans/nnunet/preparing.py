@@ -1,7 +1,7 @@
 """From a scan to what its network sees: cropped, normalised and resampled, a few planes at a time."""
 
 from collections.abc import Iterator, Sequence
-from math import inf, sqrt
+from math import inf, prod, sqrt
 
 import numpy
 
@@ -14,6 +14,8 @@ from fuseline.scans.windows import Box
 
 # No scanner is this much coarser or finer than another, and metres are a thousand times off.
 FARTHEST_SPACING = 200
+# Ten whole bodies at half a millimetre. A thin slab of more might still fit, and would then run for weeks.
+MOST_VOXELS = 40 * 10**9
 SMALLEST_DIVISOR = 1e-8
 # Enough for the 28 planes that a spline reads around them not to dominate.
 PLANES_AT_ONCE = 32
@@ -30,8 +32,9 @@ class Grid:
         self.source, self.target = spacing, (*spacing[: 3 - len(plans.spacing)], *plans.spacing)
         ratios = [old / new for old, new in zip(spacing, self.target, strict=True)]
         self.resampled = tuple(round(ratio * size) for ratio, size in zip(ratios, self.cropped, strict=True))
-        if not 1 / FARTHEST_SPACING < min(ratios) <= max(ratios) < FARTHEST_SPACING or 0 in self.resampled:
-            beyond = ", more than memory can hold" if min(ratios) >= FARTHEST_SPACING else ""
+        is_near = 1 / FARTHEST_SPACING < min(ratios) <= max(ratios) < FARTHEST_SPACING
+        if not is_near or not 0 < prod(self.resampled) <= MOST_VOXELS:
+            beyond = ", more than memory can hold" * (prod(self.resampled) > MOST_VOXELS)
             raise ValueError(f"{self} comes to {_by(self.resampled)} voxels{beyond}; {self.ADVICE}")
 
     ADVICE = "check that its spacing is in millimetres, and not in metres or micrometres"

@@ -16,6 +16,8 @@ from fuseline.scans.slab import Slab, replaced
 from fuseline.scans.windows import Windows, nnunet_weights, spread_evenly
 
 SPARE_BYTES = 512 << 20
+# Of one channel of a slab, while it is resampled.
+WORKING_COPIES = 2
 
 
 class Stage:
@@ -44,7 +46,7 @@ class Job:
         self._windows, self._sums = _choose_sums(windows, folds, outputs, stage.machine())
         self.passes = len(windows) * folds << len(stage.model.mirror_axes)
         whole = sum(channel.nbytes for channel in channels) + prod(self._shape) * (2 + 4 * outputs * probabilities)
-        slabs = Sums().bytes_for(self._windows, inputs) + self._sums.bytes_for(self._windows, outputs)
+        slabs = Sums().bytes_for(self._windows, inputs + WORKING_COPIES) + self._sums.bytes_for(self._windows, outputs)
         advice = f"do without probabilities, or {grid.ADVICE}" if probabilities else grid.ADVICE
         process.require_memory(whole + slabs, str(grid), advice)
 
