@@ -78,7 +78,7 @@ CASES = {
         transpose=(2, 0, 1),
     ),
     "2d, batch norm": Case(
-        seed=8, schemes=("RGBTo01Normalization",), spacing=(1.0, 0.9), patch=(16, 16), batch_norm=True, mirror=(1,)
+        seed=19, schemes=("RGBTo01Normalization",), spacing=(1.0, 0.9), patch=(16, 16), batch_norm=True, mirror=(1,)
     ),
     "cascade": replace(PLAIN, seed=5, schemes=("ZScoreNormalization",), masked=True, cascade=True),
     "torch's resampler": replace(PLAIN, seed=6, schemes=("NoNormalization",), resampler="resample_torch_fornnunet"),

@@ -77,7 +77,7 @@ def test_ties_go_to_the_first_channel_and_nans_are_refused():
 
 def test_a_loaded_model_takes_arrays_and_tensors(tmp_path):
     layer, x = network(2), torch.randn(1, 2, 9, 13)
-    model = fuseline.load(export(layer, tmp_path / "layer.onnx", x[..., :8, :8]))
+    model = fuseline.load(export(layer, (x[..., :8, :8],), tmp_path / "layer.onnx"))
     expected = monais(x, 8, 1, layer).double()
     assert_close(sliding_window_inference(x, 8, 1, model), expected)
     assert_close(torch.from_numpy(sliding_window_inference(x.numpy(), 8, 1, model)), expected)

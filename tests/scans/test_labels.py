@@ -110,8 +110,9 @@ def test_bad_images_are_refused_before_any_kernel_runs(segmenter, image, spacing
 
 def test_what_memory_cannot_hold_is_refused(segmenter, monkeypatch):
     monkeypatch.setattr(process, "_memory_bytes", lambda: 1 << 29)
+    monkeypatch.delattr(stage.Job, "run")
     with pytest.raises(MemoryError, match=r"spacing 60 × 60 × 60.*0.5 GiB.*millimetres"):
-        segmenter.segment(numpy.ones((35, 22, 20), "u1"), (60, 60, 60))
+        segmenter.segment(numpy.ones((35, 44, 40), "u1"), (60, 60, 60))
 
 
 def test_components_touch_by_corners_and_holes_leak_only_through_faces():

@@ -101,4 +101,5 @@ def monai_weights(patch: Shape, sigma_scales: Sequence[float]) -> Array:
 def _bell(patch: Shape, centres: Sequence[float], deviations: Sequence[float]) -> Array:
     axes = zip(patch, centres, deviations, strict=True)
     curves = [numpy.exp(-0.5 * ((numpy.arange(size) - centre) / deviation) ** 2) for size, centre, deviation in axes]
-    return reduce(numpy.multiply.outer, curves)
+    bell: Array = reduce(numpy.multiply.outer, curves)
+    return bell

@@ -13,8 +13,8 @@ from fuseline.ir.memory import peak_bytes
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import demand_in_run
 from fuseline.plan.constants import split_off_constants
-from fuseline.settings import read_settings
 from fuseline.plan.planner import plan_graph
+from fuseline.settings import read_settings
 from fuseline.tools.running import plain_copy
 
 
