@@ -2,7 +2,7 @@
 
     python benchmarks/nnunet_training.py prepare FOLDER   # a dataset, planned and preprocessed by nnU-Net
     python benchmarks/nnunet_training.py train FOLDER     # fuseline run nnUNetv2_train, for one epoch of 250 steps
-    python benchmarks/nnunet_training.py predict FOLDER   # the held-out part, with and without fuseline run
+    python benchmarks/nnunet_training.py predict FOLDER   # the held-out part: plain, under fuseline run, and by segment
     python benchmarks/nnunet_training.py time FOLDER      # steps with and without it, taking turns
 
 It needs nnunetv2 and nilearn beside Fuseline, and downloads nothing. The image is the ICBM 152 (2009a) brain template
@@ -32,7 +32,8 @@ CUBE, HELD_OUT_SLAB, LEAST_BRAIN = 48, 2, 0.25
 WARM_UP_STEPS = 2
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
-FUSELINE_RUN = [sys.executable, "-m", "fuseline", "run"]
+FUSELINE = [sys.executable, "-m", "fuseline"]
+FUSELINE_RUN = [*FUSELINE, "run"]
 TRAINING = [DATASET_NUMBER, "3d_fullres", FOLD, "-tr", TRAINER, "-device", "cpu"]
 
 
@@ -87,15 +88,19 @@ def predict(folder, _):
     raw, found, lines = folder / "raw" / DATASET, {}, []
     model = ["-d", DATASET_NUMBER, "-c", "3d_fullres", "-f", FOLD, "-tr", TRAINER, "-device", "cpu"]
     truth = read(raw / "labelsTs")
-    for name, prefix in (("plain", []), ("fuseline", FUSELINE_RUN)):
+    theirs = [SCRIPTS / "nnUNetv2_predict", *model, "-i", raw / "imagesTs", "-o"]
+    trained = folder / "results" / DATASET / f"{TRAINER}__nnUNetPlans__3d_fullres"
+    ours = [*FUSELINE, "segment", "--overwrite", trained, raw / "imagesTs"]
+    for name, command in {"plain": theirs, "run": [*FUSELINE_RUN, *theirs], "segment": ours}.items():
         output, start = folder / "predicted" / name, time.perf_counter()
-        call(folder, *prefix, SCRIPTS / "nnUNetv2_predict", "-i", raw / "imagesTs", "-o", output, *model)
+        call(folder, *command, output)
         seconds, found[name] = time.perf_counter() - start, read(output)
         scores = (
             f"{tissue} {dice(found[name] == label, truth == label):.5f}" for tissue, label in LABELS.items() if label
         )
-        lines.append(f"{name:8} {seconds:5.0f} s   Dice: {', '.join(scores)}")
-    print(*lines, f"{(found['plain'] != found['fuseline']).sum()} of {truth.size:,} labels differ", sep="\n")
+        differing = f"{(found[name] != found['plain']).sum()} of {truth.size:,} labels differ from plain"
+        lines.append(f"{name:8} {seconds:5.0f} s   Dice: {', '.join(scores)}; {differing}")
+    print(*lines, sep="\n")
 
 
 def dice(found, truth):

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from nnunet_cases import PLAIN, write_case
 from support import Ran, import_monai
 
 from fuseline.frontends.onnx.rules import RULES
@@ -22,6 +23,9 @@ def test_the_examples_run_and_those_that_compile_run_our_kernels(page, tmp_path,
     program = "\n".join(EXAMPLE.findall(page.read_text("utf-8")))
     if "monai" in program:
         import_monai()
+    if "from_nnunet" in program:
+        model, (scan,) = write_case(PLAIN, tmp_path)
+        model.rename("model"), scan.rename("ct.nii.gz")
     with recording() as events:
         exec(program, {})
     assert Ran(events).kernels() or not COMPILES.search(program)
@@ -33,7 +37,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("package", ["", ".nn", ".perf", ".record", ".record.burn", ".concepts", ".distributed"])
+@pytest.mark.parametrize("package", ["", ".nn", ".perf", ".record", ".record.burn", ".concepts", ".distributed", ".scans"])
 def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(package):
     module, manual = import_module("fuseline" + package), "".join(page.read_text("utf-8") for page in PAGES)
     assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", manual)] == []
