@@ -1,7 +1,9 @@
 """Scans as users have them."""
 
 import gzip
+import os
 import shutil
+import sys
 from dataclasses import replace
 
 import nibabel
@@ -61,6 +63,8 @@ def write_series(source, folder, series="1.2.3"):
         ("a.nii", {"voxels": VOXELS.astype("i8")[..., None], "scl_slope": numpy.nan, "scl_inter": 7}),
         ("a.nii", {"affine": AFFINE * [[1e-3], [1e-3], [1e-3], [1]], "xyzt_units": 1}),
         ("a.nii", {"sform_code": 0, "qform_code": 0}),
+        ("a.nii", {"sform_code": 0, "qform_code": 1, "srow_x": [numpy.nan] * 4}),
+        ("a.nii", {"vox_offset": 0}),
         ("a.nii", {"srow_y": AFFINE[1] + [0, 0, 0.4, 0]}),
     ],
 )
@@ -104,6 +108,23 @@ def test_a_series_with_a_gap_or_a_companion_is_refused(plain, segmenter, tmp_pat
         segmenter.segment_file(tmp_path / "series", tmp_path / "labels.nii")
     with pytest.raises(ValueError, match="2 DICOM series"):
         segmenter.segment_file(write_series(plain[1], tmp_path / "series", "1.2.4"), tmp_path / "labels.nii")
+
+
+def test_a_series_with_a_damaged_end_is_refused_and_other_dicom_files_are_passed_over(plain, tmp_path):
+    first = write_series(plain[1], tmp_path) / "IM30"
+    content = first.read_bytes()[:-500]
+    (tmp_path / "report").write_bytes(content.replace(b"1.2.840.10008.5.1.4.1.1.2", b"1.2.840.10008.5.1.4.1.1.9"))
+    assert images.read_scan([tmp_path]).geometry.size == PLAIN.shape
+    first.write_bytes(content)
+    with pytest.raises(ValueError, match="its slice IM30 is truncated"):
+        images.read_scan([tmp_path])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_series_whose_name_is_not_utf_8_is_refused(plain, tmp_path):
+    folder = write_series(plain[1], tmp_path / "series").rename(tmp_path / os.fsdecode(b"M\xfcller"))
+    with pytest.raises(ValueError, match="is not UTF-8"):
+        images.read_scan([folder])
 
 
 def test_every_orientation_is_turned_as_nibabel_turns_it(tmp_path):

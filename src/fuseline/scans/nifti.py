@@ -36,6 +36,9 @@ _FLOATS = {16: "f4", 64: "f8"}
 def prepare(copy: Path) -> Array:
     """Checks and mends an uncompressed copy of a file, and returns the header as it was."""
     header = _header(copy)
+    # Some writers leave it at zero, which stands for the first place that the voxels can have.
+    if header["vox_offset"][0] < HEADER_BYTES:
+        header["vox_offset"] = HEADER_BYTES + 4
     original, start = numpy.array(header), int(header["vox_offset"][0])
     axes, *sizes = header["dim"][0].tolist()
     voxels = prod(sizes[:axes])
@@ -47,7 +50,8 @@ def prepare(copy: Path) -> Array:
     if not numpy.nan_to_num(header["scl_slope"][0]):
         header["scl_slope"], header["scl_inter"] = 1, 0
     # ITK only needs the nearest rotation, as the result gets the original back.
-    if (lengths := numpy.linalg.norm(matrix := header["sform"][0, :, :3], axis=0)).all():
+    lengths = numpy.linalg.norm(matrix := header["sform"][0, :, :3], axis=0)
+    if lengths.all() and numpy.isfinite(lengths).all():
         left, singular, right = numpy.linalg.svd(matrix / lengths)
         if 0.1 < singular.min() < 1 - 1e-5:
             header["sform"][0, :, :3] = left @ right * lengths
