@@ -83,6 +83,23 @@ def test_ranks_share_out_the_scans(plain, scans, tmp_path):
     assert shares == [{"B": "segmented", "c_0007": "segmented"}, {"a": "segmented"}]
 
 
+def test_a_bad_scan_does_not_make_torchrun_end_the_other_ranks(plain, tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    for number in range(10):
+        (scans / f"{number}a.nii.gz").touch()
+        shutil.copy(plain[1], scans / f"{number}b.nii.gz")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = ["--nproc-per-node", "2", "-m", "fuseline", "segment", plain[0], scans, tmp_path / "results"]
+    result = subprocess.run([*torchrun, *command], capture_output=True, text=True, timeout=300, check=False)
+    assert result.returncode == 1 and "10 of 10 scans failed" in result.stderr
+    assert len(contents(tmp_path / "results")) == 10
+
+
+def test_a_new_folder_may_have_a_number_with_a_dot_in_its_name(plain, tmp_path, assert_plain_labels):
+    assert segment(*plain, tmp_path / "step_0.5").exit_code == 0
+    assert_plain_labels(tmp_path / "step_0.5" / "scan.nii.gz")
+
+
 def test_a_batch_script_is_one_process_until_it_calls_srun(monkeypatch):
     for name, value in {"ENVIRONMENT": "BATCH", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}.items():
         monkeypatch.setenv(name, value)
@@ -108,6 +125,8 @@ def test_what_concerns_all_scans_stops_the_command(plain, scans, tmp_path):
         ((scans, scans), "would overwrite the inputs"),
         ((scans, scans / "new" / ".."), "would overwrite the inputs"),
         ((scans, tmp_path / "a.nii"), "must be a folder"),
+        ((plain[1], tmp_path / "a.txt"), "no known format"),
+        ((scans / "B.NII.GZ", scans / "B.NII.GZ"), "would overwrite the input"),
         ((tmp_path / "empty", tmp_path / "out"), "holds no scans"),
         ((tmp_path / "none.nii", tmp_path / "out"), "there is no scan"),
         ((scans, tmp_path / "out", "--folds", "0,4"), "fold 4 is missing"),

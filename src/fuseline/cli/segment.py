@@ -62,10 +62,12 @@ def segment(
         batch.run_tasks(tasks, mine, overwrite or (is_alone and tasks[0].output == output)), count, as_json
     )
     if as_json:
-        print(json.dumps({"scans": list(map(_as_json, outcomes))}, indent=2))
-    if failed := [each.task.case.name for each in outcomes if each.error is not None]:
-        if not is_alone:
-            _tell(f"{len(failed)} of {counted(count, 'scan')} failed: {', '.join(failed)}")
+        print(json.dumps({"scans": list(map(_as_json, outcomes))}, indent=2), flush=True)
+    if (failed := [each.task.case.name for each in outcomes if each.error is not None]) and not is_alone:
+        _tell(f"{len(failed)} of {counted(count, 'scan')} failed: {', '.join(failed)}")
+    if ranks > 1:
+        batch.leave_ranks(bool(failed))
+    if failed:
         raise typer.Exit(1)
 
 

@@ -1,9 +1,11 @@
 """Many scans: shared out among ranks, read one ahead, and taken up where an earlier run has stopped."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from fuseline.scans.nnunet.pipeline import Pipeline
 from fuseline.scans.tasks import Task
 
 SCAN_ERRORS = ValueError, OSError, MemoryError
+_POLL_SECONDS = 0.2
 
 
 class Outcome(NamedTuple):
@@ -36,7 +39,10 @@ def list_tasks(pipeline: Pipeline, source: Path, output: Path, probabilities: bo
     task = partial(Task, pipeline, probabilities=probabilities, preview=preview)
     if is_one_scan(source, output):
         case = names.case_of(source, len(pipeline.plans.channel_names))
-        return [task(case, case.result_in(output) if output.is_dir() or not output.suffix else output)]
+        # The dot in `step_0.5` starts no file's ending.
+        result = case.result_in(output) if output.is_dir() or not output.suffix[1:2].isalpha() else output
+        names.require_result(result, [], case.paths)
+        return [task(case, result)]
     if not (cases := names.cases_in(source)):
         raise FileNotFoundError(f"{source} holds no scans: no {', '.join(names.ENDINGS)} files, and no DICOM series")
     if names.ending_of(output) or output.is_file():
@@ -64,6 +70,19 @@ def run_tasks(tasks: Sequence[Task], mine: slice, overwrite: bool) -> Iterator[O
         for index, task in enumerate(share):
             loading += [reader.submit(load, following) for following in share[index + 1 : index + 2]]
             yield _outcome(task, loading.pop(0))
+
+
+def leave_ranks(has_failed: bool) -> None:
+    """torchrun ends all ranks once one exits with an error, so such a one waits for the others on its machine."""
+    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return
+    # For each attempt, torchrun gives every local rank a new folder, named by its number.
+    folder, name = Path(error_file).parent, "fuseline-done"
+    with suppress(OSError):
+        (folder / name).touch()
+        others = [each / name for each in folder.parent.iterdir() if each.name.isdecimal()]
+        while has_failed and folder.name.isdecimal() and not all(map(Path.exists, others)):
+            time.sleep(_POLL_SECONDS)
 
 
 def _outcome(task: Task, loading: Future[dict[str, float] | tuple[Scan, str]]) -> Outcome:
