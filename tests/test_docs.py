@@ -37,7 +37,9 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("package", ["", ".nn", ".perf", ".record", ".record.burn", ".concepts", ".distributed", ".scans"])
+@pytest.mark.parametrize(
+    "package", ["", ".nn", ".perf", ".record", ".record.burn", ".concepts", ".distributed", ".scans"]
+)
 def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(package):
     module, manual = import_module("fuseline" + package), "".join(page.read_text("utf-8") for page in PAGES)
     assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", manual)] == []

@@ -102,6 +102,12 @@ def read_rank() -> tuple[int, int]:
     return 0, 1
 
 
+def read_rank_folder() -> Path | None:
+    """For each attempt, torchrun gives every local rank a new folder, named by its number."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    return Path(error_file).parent if error_file else None
+
+
 def _flag(name: str, default: bool = False) -> bool:
     value = os.environ.get(name, "")
     if value not in ("", "0", "1"):

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import nibabel
+import numpy
 import pytest
 from typer.testing import CliRunner
 
@@ -73,6 +75,23 @@ def test_results_of_another_scan_or_setting_are_made_anew_and_foreign_files_stay
     assert truth.read_bytes() == plain[1].read_bytes()
     for options in ["--overwrite"], ["--preview"], ["--step", "0.9"]:
         assert set(run(*options).values()) == {"segmented"}
+
+
+def test_a_scan_that_is_named_as_the_result_stays(plain, scans, tmp_path):
+    first, second = scans / "a_0000.nii.gz", scans / "B.NII.GZ"
+    result = segment(plain[0], first, second)
+    assert result.exit_code == 1 and "--overwrite" in result.stderr and second.read_bytes() == first.read_bytes()
+    for options in ["--overwrite"], []:
+        assert statuses(segment(plain[0], first, second, "--json", *options)) == {"a": "segmented"}
+
+
+def test_what_is_no_scan_to_us_is_named(plain, scans, tmp_path):
+    (scans / "patient" / "series").mkdir(parents=True)
+    (scans / "results").mkdir()
+    (scans / "d.MHD").touch()
+    nibabel.save(nibabel.Nifti1Image(numpy.ones((30, 30), "i2"), numpy.eye(4)), scans / "flat.nii")
+    errors = segment(plain[0], scans, scans / "results").stderr
+    assert "not segmented: d.MHD, patient." in errors and "flat.nii is a picture with two axes" in errors
 
 
 def test_ranks_share_out_the_scans(plain, scans, tmp_path):

@@ -32,12 +32,12 @@ def segment(
     previous_stage: Annotated[Path | None, typer.Option(help="A cascade's first model, if not beside it.")] = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Also write them, as .npz.")] = False,
     preview: Annotated[bool, typer.Option("--preview", help="Also draw three planes, as .png.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace results that the folder has.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever is in a result's place.")] = False,
     threads: ThreadsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Segment scans with a trained nnU-Net, without PyTorch, and print each label's volume."""
-    from fuseline.scans import batch
+    from fuseline.scans import batch, names
     from fuseline.scans.nnunet.pipeline import counted, read_pipeline
 
     chosen = [fold for each in folds for fold in each.replace(",", " ").split()] if folds else None
@@ -49,17 +49,22 @@ def segment(
             batch.is_one_scan(source, output),
         )
         rank, ranks = (0, 1) if is_alone else read_rank()
+        left_out = [] if is_alone else names.passed_over(source, [task.case for task in tasks], output)
     except batch.SCAN_ERRORS as error:
         _tell(f"Error: {error}")
         raise typer.Exit(2) from None
     for warning in caught:
         _tell(f"Warning: {warning.message}")
+    if left_out:
+        _tell(
+            f"Warning: not segmented: {', '.join(left_out)}. A scan is a file that ends in {', '.join(names.ENDINGS)}, "
+            "or a folder that holds one DICOM series itself."
+        )
     count = len(tasks[mine := slice(rank, None, ranks)])
     share = f"Rank {rank} of {ranks} takes {count} of " if ranks > 1 else ""
     _tell(f"{share}{counted(len(tasks), 'scan')}: {pipeline}")
-    # A file that the command names is replaced, as by any other command.
     outcomes = _follow(
-        batch.run_tasks(tasks, mine, overwrite or (is_alone and tasks[0].output == output)), count, as_json
+        batch.run_tasks(tasks, mine, overwrite or (is_alone and batch.replaces_named(tasks[0], output))), count, as_json
     )
     if as_json:
         print(json.dumps({"scans": list(map(_as_json, outcomes))}, indent=2), flush=True)

@@ -1,6 +1,5 @@
 """Many scans: shared out among ranks, read one ahead, and taken up where an earlier run has stopped."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from fuseline.scans import names
 from fuseline.scans.images import Scan
 from fuseline.scans.nnunet.pipeline import Pipeline
 from fuseline.scans.tasks import Task
+from fuseline.settings import read_rank_folder
 
 SCAN_ERRORS = ValueError, OSError, MemoryError
 _POLL_SECONDS = 0.2
@@ -52,6 +52,11 @@ def list_tasks(pipeline: Pipeline, source: Path, output: Path, probabilities: bo
     return [task(case, case.result_in(output)) for case in cases]
 
 
+def replaces_named(task: Task, output: Path) -> bool:
+    """A file that the command names is replaced, unless it is somebody's image: `*.nii.gz` may have named it."""
+    return task.output == output and not task.would_replace_image()
+
+
 def run_tasks(tasks: Sequence[Task], mine: slice, overwrite: bool) -> Iterator[Outcome]:
     """`mine` is this rank's share."""
     owners = Counter(task.case.name.casefold() for task in tasks)
@@ -74,10 +79,9 @@ def run_tasks(tasks: Sequence[Task], mine: slice, overwrite: bool) -> Iterator[O
 
 def leave_ranks(has_failed: bool) -> None:
     """torchrun ends all ranks once one exits with an error, so such a one waits for the others on its machine."""
-    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+    if not (folder := read_rank_folder()):
         return
-    # For each attempt, torchrun gives every local rank a new folder, named by its number.
-    folder, name = Path(error_file).parent, "fuseline-done"
+    name = "fuseline-done"
     with suppress(OSError):
         (folder / name).touch()
         others = [each / name for each in folder.parent.iterdir() if each.name.isdecimal()]

@@ -99,15 +99,15 @@ def read_scan(paths: Sequence[Path]) -> Scan:
     return Scan([channel for each in (first, *others) for channel in each.channels], first.geometry)
 
 
-def read_notes(path: Path) -> str:
-    """What `write_labels` has noted in the file, if anything."""
+def read_notes(path: Path) -> str | None:
+    """What `write_labels` has noted in the file, which may be nothing. None if it is no image."""
     try:
         with _copy_of(path) as copy:
             (reader := SimpleITK.ImageFileReader()).SetFileName(str(copy))
             reader.ReadImageInformation()
-            return str(reader.GetMetaData(_NOTES))
+            return str(reader.GetMetaData(_NOTES)) if reader.HasMetaDataKey(_NOTES) else ""
     except (ValueError, RuntimeError):
-        return ""
+        return None
 
 
 def write_labels(labels: Array, geometry: Geometry, notes: str, path: Path) -> None:

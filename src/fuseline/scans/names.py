@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 ENDINGS = ".nii.gz", ".nii", ".nrrd", ".mha"
 _FORMATS = ", ".join(ENDINGS)
+_OTHER_FORMATS = ".mhd", ".nhdr", ".hdr", ".mgz", ".mnc"
 _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
 
 
@@ -53,6 +54,14 @@ def cases_in(folder: Path) -> list[Case]:
     grouped = {path for paths in groups for path in paths}
     cases = [Case(_stem(paths[0]).removesuffix("_0000"), tuple(paths)) for paths in groups]
     return sorted(cases + [Case(_stem(path), (path,)) for path in scans if path not in grouped])
+
+
+def passed_over(folder: Path, cases: Sequence[Case], output: Path) -> list[str]:
+    """What may be a scan to its owner, and is none of these."""
+    known = {path.resolve() for case in cases for path in case.paths} | {output.resolve()}
+    others = (path for path in _visible(folder) if path.resolve() not in known)
+    found = [path.name for path in others if path.is_dir() or path.suffix.lower() in _OTHER_FORMATS]
+    return ["the folder's own DICOM files"] * is_dicom(folder) + found
 
 
 def case_of(path: Path, channels: int) -> Case:

@@ -48,12 +48,17 @@ class Task:
         self.check()
         return images.read_scan(self.case.paths), self._digest()
 
+    def would_replace_image(self) -> bool:
+        """One that is not a result of ours."""
+        notes = images.read_notes(self.output) if self.output.is_file() else None
+        return notes is not None and notes.split()[:1] != [SIGNATURE]
+
     def finished(self, overwrite: bool) -> dict[str, float] | None:
         """The volumes, if an earlier run has left just this result. Only with `overwrite` may others' files go."""
         self.check()
         if overwrite or not self.output.exists():
             return None
-        signature, digest, *extras = *images.read_notes(self.output).split(), "", ""
+        signature, digest, *extras = *(images.read_notes(self.output) or "").split(), "", ""
         if signature != SIGNATURE:
             raise FileExistsError(
                 f"{self.output} is there already, and not from Fuseline; move it, or pass --overwrite"
@@ -68,7 +73,8 @@ class Task:
         return self._volumes(count_values(result.channels[0]), result.geometry)
 
     def run(self, scan: Scan, digest: str) -> dict[str, float]:
-        geometry = scan.geometry
+        if len((geometry := scan.geometry).size) < self.pipeline.plans.axes:
+            raise ValueError(f"{self._name} is a picture with two axes, and the model takes volumes; use a 2d model")
         turn = geometry.upright() if self.pipeline.plans.reader.endswith("WithReorient") else Turn()
         channels, spacing = list(map(turn.apply, scan.channels)), turn.spacing(geometry.array_spacing)
         labels, probabilities = self.pipeline.segment(channels, spacing, self.probabilities, self._name)
