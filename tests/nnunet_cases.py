@@ -126,6 +126,9 @@ def random_case(seed):
     )
 
 
+CASES["cascade with ties, torch's resampler"] = random_case(128)
+
+
 def write_case(case, folder):
     """Returns the model's folder and the scan's files."""
     return write_model(case, folder), write_scan(case, folder / "images")

@@ -197,6 +197,8 @@ def _resampler(own: Mapping[str, Any], role: str, orders: Sequence[int]) -> Resa
     if is_pytorch := name == "resample_torch_fornnunet":
         _known("resampling mode", settings.get("mode", "linear"), ["linear"])
         _known("resampling mode", settings.get("aniso_axis_mode", "nearest-exact"), ["nearest-exact"])
+        if role == "seg" and settings.get("memefficient_seg_resampling"):
+            raise UnsupportedError("resamples labels with memefficient_seg_resampling")
         order, across, separates = 1, 0, settings.get("force_separate_z")
     else:
         order, across = settings.get("order", 3), settings.get("order_z", 0)

@@ -131,7 +131,10 @@ class Prepared:
         return part if self._separate is None else taps[self._separate].apply(part, self._separate)
 
     def _labels(self, axis: int, planes: slice) -> Array:
-        """The label whose indicator interpolates highest wins. Among equals, the nearest voxel's does."""
+        """The label whose indicator interpolates highest wins. Among equals, the nearest voxel's does.
+
+        The PyTorch variant compares thousandths in float16, and takes the lowest of equals.
+        """
         assert self._earlier is not None and self._mask is not None
         grid, resampler = self._grid, self._plans.for_labels
         separate = resampler.separate_axis(grid.source, grid.target)
@@ -144,7 +147,7 @@ class Prepared:
             score = (labels == label).astype(numpy.float64)
             for each in sorted(range(3), key=lambda each: each != axis):
                 score = taps[each].apply(score, each)
-            score += 1e-12 * (nearest == label)
+            score = (1000 * score).astype(numpy.float16) if resampler.is_pytorch else score + 1e-12 * (nearest == label)
             winners[score > best] = label
             numpy.maximum(best, score, out=best)
         return winners
