@@ -51,8 +51,6 @@ x = torch.randn(1, 2, 4, 4, 4)
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "temporary").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
     Path("common.py").write_text(COMMON)
 
 
@@ -88,10 +86,12 @@ def test_a_program_sees_what_it_sees_under_python(target, monkeypatch):
 
 
 @pytest.mark.parametrize(("ending", "status", "text"), [("sys.exit('why')", 1, "why\n"), ("os._exit(7)", 7, "")])
-def test_the_exit_status_is_the_programs(ending, status, text):
+def test_the_exit_status_is_the_programs(ending, status, text, monkeypatch):
+    (temporary := Path("temporary").resolve()).mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     finished = finish(*RUN, "python", "-c", f"import os, sys; {ending}")
     assert (finished.returncode, finished.stdout, finished.stderr) == (status, "", text + NO_PYTORCH)
-    assert not list(Path("temporary").iterdir())
+    assert not list(temporary.iterdir())
 
 
 def test_the_closing_line_is_last_and_comes_before_the_exit():

@@ -306,5 +306,5 @@ def test_sizes_share_one_budget_for_packed_weights(tmp_path, monkeypatch):
     # Each layer takes more than half a MiB.
     layers = nn.Sequential(nn.Conv2d(160, 1024, 1), nn.Conv2d(1024, 160, 1))
     monkeypatch.setenv("FUSELINE_PACKED_MIB", "1")
-    model = fuseline.load(export(layers, tmp_path / "wide.onnx", torch.randn(1, 160, 1, 3)))
+    model = fuseline.load(export(layers, torch.randn(1, 160, 1, 3), tmp_path / "wide.onnx"))
     assert [packed(width) for width in (3, 3, 5, 3)] == [2, 1, 2, 2]

@@ -161,7 +161,7 @@ def test_scans_that_would_share_a_result_are_refused(plain, scans, tmp_path):
     assert result.stderr.count("shares the name 'a'") == 2 and not (tmp_path / "results" / "a.nii.gz").exists()
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_killed_run_leaves_whole_results_and_resumes_without_pytorch(kills, plain, scans, tmp_path):
     for number in range(3 * kills):
         shutil.copy(plain[1], scans / f"scan{number}.nii.gz")

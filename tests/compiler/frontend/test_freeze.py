@@ -169,7 +169,7 @@ def test_packed_weights_keep_to_their_budget(monkeypatch):
         return len(Ran(events).kernels(Pack))
 
     # Each of the wide layers takes more than half a MiB, and a graph break lies between them.
-    layers = nn.Conv2d(160, 1024, 1), Function(torch.compiler.disable(torch.neg)), nn.Conv2d(1024, 160, 1)
+    layers = nn.Conv2d(160, 1024, 1), Function(torch.compiler.disable(lambda _, x: -x)), nn.Conv2d(1024, 160, 1)
     monkeypatch.setenv("FUSELINE_PACKED_MIB", "1")
     model = fuseline.compile(nn.Sequential(*layers).eval(), freeze=True)
     assert [packed(width) for width in (3, 3, 5, 5, 3)] == [2, 1, 2, 1, 2]

@@ -59,6 +59,7 @@ _TRACER_NEEDS = """
     utils._pytree.tree_map_only _C._DisableAutocast _C._pop_torch_function_stack _C._len_torch_function_stack
     _C._push_on_torch_function_stack Tensor._is_view autograd.function.BackwardCFunction.maybe_clear_saved_tensors
     Tensor._version Tensor._backward_hooks UntypedStorage._cdata autograd.function.BackwardCFunction._input_metadata
+    _C._dynamo.eval_frame.get_eval_frame_callback
 """
 
 
