@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import fuseline
 from fuseline.perf.cost import seconds
+from fuseline.perf.delegation import Layer as Pass
 from fuseline.perf.delegation import delegation_saves
 from fuseline.perf.machine import current_machine
 from fuseline.perf.profile import BUILT_IN
@@ -56,7 +57,10 @@ def sides(layer, kind):
 
 def choice(layer, kind, machine):
     gradient = kind == WEIGHT_GRADIENT
-    if delegation_saves(*sides(layer, kind), layer.window, kind == INPUT_GRADIENT, gradient, machine, True) > 0:
+    if (
+        delegation_saves(Pass(*sides(layer, kind), layer.window, kind == INPUT_GRADIENT, gradient), machine, True, True)
+        > 0
+    ):
         return PYTORCH
     return choose_schedule(layer.convolution(kind), layer.batch, gradient, machine)
 

@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from fuseline.frontends.pytorch import tensors
+from fuseline.ir.layout import reach
 from fuseline.runtime.slots import assign_slots
 
 # Shrinking would compile hundreds of kernels; HYPOTHESIS_EXAMPLES turns a run into a longer, random search.
@@ -122,7 +123,7 @@ def guarded_buffers(monkeypatch):
 
     def empty(value, device="cpu"):
         shape, strides, dtype = value.shape, value.strides, tensors.torch_dtype(value.dtype)
-        size = math.prod(shape) * dtype.itemsize
+        size = (math.prod(shape) and reach(shape, strides)) * dtype.itemsize
         block = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=device)
         blocks.append(block)
         storage = torch.from_dlpack(block[GUARD_BYTES : GUARD_BYTES + size]).untyped_storage()

@@ -175,7 +175,7 @@ def assert_matches_float64(model, *inputs, fallbacks=(), check_strides=True):
 
     ran = Ran(events)
     assert ran.kernels()
-    assert sorted(ran.fallbacks) == sorted(fallbacks), ran.fallbacks
+    assert fallbacks is None or sorted(ran.fallbacks) == sorted(fallbacks), ran.fallbacks
     for index, (output, wanted, plain) in enumerate(zip(outputs, expected, eager_outputs, strict=True)):
         assert_close(output, wanted, f"output {index}", tolerance)
         assert output.dtype == plain.dtype

@@ -80,13 +80,18 @@ def read_settings() -> Settings:
         direct=_flag("FUSELINE_DIRECT"),
         force=_flag("FUSELINE_FORCE"),
         limit=_number("FUSELINE_LIMIT"),
-        off=_flag("FUSELINE_OFF"),
+        off=is_off(),
         packed_bytes=(PACKED_MEBIBYTES if (packed := _number("FUSELINE_PACKED_MIB")) is None else packed) << 20,
         pytorch_capability=os.environ.get("ATEN_CPU_CAPABILITY", ""),
         target=os.environ.get("FUSELINE_TARGET") or None,
         threads=int(threads) if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else None,
         timeout=_number("FUSELINE_TIMEOUT", least=1) or 600,
     )
+
+
+def is_off() -> bool:
+    """For each call of a model, on which reading all the settings would show."""
+    return _flag("FUSELINE_OFF")
 
 
 def read_rank() -> tuple[int, int]:

@@ -13,25 +13,25 @@ from fuseline.runtime.runner import recording
 from fuseline.tools.workloads import UNet3d, resnet3d
 
 NETWORKS = {
-    "resnet3d": (resnet3d, (3, 1, 13, 16, 18), ["aten.addmm", "aten.mm"]),
-    "unet3d": (lambda: UNet3d((16, 32, 64)), (2, 1, 16, 20, 24), []),
+    "resnet3d": (resnet3d, (3, 1, 13, 16, 18)),
+    "unet3d": (lambda: UNet3d((16, 32, 64)), (2, 1, 16, 20, 24)),
 }
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_outputs_gradients_and_buffers_match_float64(name, training):
-    build, shape, linear_layer = NETWORKS[name]
-    assert_matches_float64(randomized(build()).train(training), torch.randn(shape), fallbacks=linear_layer)
+    build, shape = NETWORKS[name]
+    assert_matches_float64(randomized(build()).train(training), torch.randn(shape))
 
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_inference_matches_float64(name):
-    build, shape, linear_layer = NETWORKS[name]
+    build, shape = NETWORKS[name]
     model, x = randomized(build()).eval(), torch.randn(shape)
     with torch.no_grad(), recording() as events:
         assert_close(fuseline.compile(copy.deepcopy(model))(x), model.double()(x.double()))
-    assert Ran(events).kernels() and list(Ran(events).fallbacks) == linear_layer[:1]
+    assert Ran(events).kernels() and not Ran(events).fallbacks
 
 
 def train(model, batches, dtype=torch.float32):
@@ -44,9 +44,9 @@ def train(model, batches, dtype=torch.float32):
     return torch.stack(losses).detach()
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", ["resnet3d", pytest.param("unet3d", marks=pytest.mark.slow)])
 def test_thirty_steps_follow_eagers_loss_curve_and_running_statistics(name):
-    build, shape, _ = NETWORKS[name]
+    build, shape = NETWORKS[name]
     eager = build()
     ours, exact = fuseline.compile(copy.deepcopy(eager)), copy.deepcopy(eager).double()
     inputs = torch.randn(5, *shape)

@@ -36,6 +36,7 @@ def undisturbed(path):
     runpy.run_path(EXAMPLES / "data_parallel.py")["train"](path, 12)
 
 
+@pytest.mark.slow
 def test_torchrun_resumes_after_a_killed_rank_with_the_same_result(on_ranks, tmp_path):
     on_ranks(2, undisturbed, tmp_path / "undisturbed")
     (script := tmp_path / "dying.py").write_text(DYING)

@@ -82,7 +82,7 @@ def test_ten_steps_give_one_processs_weights_and_running_statistics(on_ranks, pi
     ):
         if samples:
             assert sweeps >= 4
-            assert (convolutions, weight_gradients) == ((3, 2) if compiled else (0, 0))
+            assert (convolutions, weight_gradients) == ((5, 3) if compiled else (0, 0))
             assert not [name for name in fallbacks if "norm" in name or "var" in name or "conv" in name]
 
 

@@ -10,6 +10,7 @@ from onnx_support import assert_as_onnx_runtime, assert_close, export, random
 from support import import_monai, randomized
 
 import fuseline
+from fuseline.ir.kernels import Attend
 
 nets = import_monai().networks.nets
 MESHNET = Path(__file__).parents[3] / "shared/data/models/meshnet.onnx"
@@ -61,3 +62,33 @@ def test_a_trained_meshnet_on_a_real_brain(tmp_path):
         value.type.tensor_type.ClearField("shape")
     assert_as_onnx_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-4)
     assert fuseline.verify(MESHNET, x)
+
+
+class Mixer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Conv3d(6, 6, 3, padding=2, dilation=2, groups=2), torch.nn.Conv3d(6, 2, 1)
+        self.block = import_monai().networks.blocks.TransformerBlock(6, 10, 2)
+
+    def forward(self, x):
+        return self.last(x + self.block(self.first(x).flatten(2).transpose(1, 2)).transpose(1, 2).reshape(x.shape))
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+def test_layer_norm_linear_layers_and_attention_between_convolutions(opset, tmp_path):
+    x = random(2, 6, 3, 4, 5)
+    options = {"opset_version": opset, "input_names": ["x"]}
+    ran = assert_as_onnx_runtime(
+        export(randomized(Mixer()), (torch.tensor(x),), tmp_path / "m.onnx", **options), {"x": x}, ["Gather"]
+    )
+    assert len(ran.kernels(Attend)) == 1
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_attention_in_windows_with_a_bias_and_a_mask(dynamo, tmp_path):
+    module = randomized(nets.swin_unetr.WindowAttention(6, 2, (2, 3, 3), qkv_bias=True))
+    inputs = {"x": random(6, 18, 6), "mask": random(3, 18, 18)}
+    path = export(
+        module, tuple(map(torch.tensor, inputs.values())), tmp_path / "m.onnx", dynamo=dynamo, input_names=list(inputs)
+    )
+    assert len(assert_as_onnx_runtime(path, inputs, ["Gather"]).kernels(Attend)) == 1

@@ -45,6 +45,7 @@ def save_until_killed(path, extra, announce):
 
 @posix
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_200_killed_saves_each_leave_a_whole_file(path):
     # A forked child must not wait for threads that it does not have.
     torch.set_num_threads(1)

@@ -16,7 +16,7 @@ ODD_NAME = "<script>alert(1)<\\script> [bold]"
 
 def network():
     body = nn.Sequential(nn.Conv3d(2, 16, 3), nn.BatchNorm3d(16), nn.ReLU(), nn.Conv3d(16, 16, 3), nn.Dropout())
-    return Function(lambda self, x: self.pool(self.body(x)), body=body, pool=nn.AdaptiveMaxPool3d(3))
+    return Function(lambda self, x: self.last(self.body(x)), body=body, last=nn.Softplus())
 
 
 def test_it_names_kernels_and_fallbacks_and_leaves_the_model_alone():
@@ -40,10 +40,10 @@ def test_it_names_kernels_and_fallbacks_and_leaves_the_model_alone():
     assert second.compute_utilization == pytest.approx(
         second.flops / second.measured_seconds / report.peak_flops_per_second
     )
-    pooling = next(fallback for fallback in report.fallbacks if fallback.op == "aten.adaptive_max_pool3d")
-    assert (pooling.layers, pooling.reason) == (["pool"], "its windows differ in size")
+    softplus = next(fallback for fallback in report.fallbacks if fallback.op == "aten.softplus")
+    assert (softplus.layers, softplus.reason) == (["last"], "there is no kernel for this operator")
     assert json.loads(json.dumps(report.to_dict()))["kernels"][0]["name"] == report.kernels[0].name
-    assert "aten.adaptive_max_pool3d" in str(report) and "<table>" in report._repr_html_()
+    assert "aten.softplus" in str(report) and "<table>" in report._repr_html_()
     assert not any(kernel.backward for kernel in fuseline.explain(model.eval(), x).kernels)
 
 

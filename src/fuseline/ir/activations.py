@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from fuseline.ir.builder import Builder, Operand
 from fuseline.ir.terms import Function, Value
 
-# Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is below 1.5e-7.
-_ERFC_SCALE = 0.3275911
-_ERFC_SERIES = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# The normal distribution function is 1/2 + x P(x²) / Q(x²), to within 2e-7 in float32. This is a minimax fit up to the
+# square at which it rounds to one. It takes half the instructions of a formula with an exponential.
+_NORMAL_NUMERATOR = (0.39894223, 0.034376167, 0.0047072633, 0.00017385138, 6.3565412e-06, 2.2145299e-08)
+_NORMAL_DENOMINATOR = (1.0, 0.252834, 0.028940123, 0.0019129819, 7.510216e-05, 1.1802123e-06)
+_NORMAL_LAST_SQUARE = 5.6**2
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -89,18 +91,14 @@ def softplus(builder: Builder, x: Value) -> Value:
 
 
 def erf(builder: Builder, x: Value) -> Value:
-    """Near zero, one less the complement would cancel its digits."""
-    square = builder.multiply(x, x)
-    terms = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(5)]
-    far = builder.multiply_add(_half_erfc(builder, x, 1, exp(builder, builder.apply(Function.NEGATE, square))), -2, 1)
-    signed = builder.select(builder.less(x, 0.0), builder.apply(Function.NEGATE, far), far)
-    return builder.select(builder.less(square, 0.16), builder.multiply(x, _polynomial(builder, square, terms)), signed)
+    ratio = _normal_ratio(builder, builder.multiply(builder.multiply(x, x), 2.0))
+    return clamp(builder, builder.multiply(builder.multiply(x, 2 * math.sqrt(2)), ratio), -1.0, 1.0)
 
 
-def _half_erfc(builder: Builder, x: Value, divisor: float, bell: Value) -> Value:
-    """Of u = |x| / divisor, given exp(-u²)."""
-    t = builder.divide(1.0, builder.multiply_add(absolute(builder, x), _ERFC_SCALE / divisor, 1.0))
-    return builder.multiply(builder.multiply(t, _polynomial(builder, t, [c / 2 for c in _ERFC_SERIES])), bell)
+def _normal_ratio(builder: Builder, square: Value) -> Value:
+    """Beyond the fit it stays as it is, so that its product with x runs into the caller's limits."""
+    square = clamp(builder, square, None, _NORMAL_LAST_SQUARE)
+    return builder.divide(*(_polynomial(builder, square, each) for each in (_NORMAL_NUMERATOR, _NORMAL_DENOMINATOR)))
 
 
 def gelu(builder: Builder, x: Value, approximate: bool) -> tuple[Value, Value]:
@@ -113,10 +111,8 @@ def gelu(builder: Builder, x: Value, approximate: bool) -> tuple[Value, Value]:
         slope = builder.multiply_add(square, 6 * _GELU_SCALE * _GELU_CUBIC, 2 * _GELU_SCALE)
         density = builder.multiply(builder.multiply(share, builder.subtract(1.0, share)), slope)
     else:
-        bell = exp(builder, builder.multiply(square, -0.5))
-        tail = _half_erfc(builder, x, math.sqrt(2), bell)
-        share = builder.select(builder.less(x, 0.0), tail, builder.subtract(1.0, tail))
-        density = builder.multiply(bell, 1 / math.sqrt(2 * math.pi))
+        share = clamp(builder, builder.multiply_add(x, _normal_ratio(builder, square), 0.5), 0.0, 1.0)
+        density = builder.multiply(exp(builder, builder.multiply(square, -0.5)), 1 / math.sqrt(2 * math.pi))
     return builder.multiply(x, share), builder.multiply_add(x, density, share)
 
 

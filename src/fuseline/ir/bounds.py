@@ -11,6 +11,7 @@ from fuseline.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, DType
 from fuseline.ir.kernels import (
     ANCHOR,
     Access,
+    Attend,
     Body,
     Correlate,
     CorrelateGradient,
@@ -106,9 +107,13 @@ def _touches(launch: Launch) -> Iterator[_Touch]:
         case Pack() | Unpack():
             filters, weight, packs = kernel.filters, kernel.weight, isinstance(kernel, Pack)
             grouped = Access(weight.argument, (kernel.group_stride, *weight.strides), weight.offset)
-            sizes = (filters.groups, filters.output_channels, filters.input_channels, *filters.taps)
-            yield _Touch(grouped, sizes, not packs)
+            yield _Touch(grouped, filters.weight_shape, not packs)
+            if isinstance(kernel, Unpack):
+                yield _Touch(grouped._replace(offset=0), (*filters.weight_shape[:3], *kernel.taps), True)
             yield _dense(int(packs), (1 if packs else batch, filters.elements), packs, FLOAT32)
+        case Attend():
+            for index, (access, sizes) in enumerate(shapes := kernel.shapes()):
+                yield _Touch(access, sizes, index >= len(shapes) - len(kernel.results))
         case Remap():
             inputs = tuple(m.inputs if m else size for m, size in zip(kernel.maps, kernel.extent, strict=True))
             yield from _body(kernel.prologue, batch, inputs)

@@ -26,6 +26,7 @@ from fuseline.ir.terms import (
     DEPTH,
     RANK,
     ROUNDINGS,
+    Attention,
     AxisMap,
     Constant,
     External,
@@ -80,6 +81,15 @@ class Builder:
     def external(self, operation: External, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
         self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), self.backward, self.origin))
 
+    def attention(self, operation: Attention, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+        self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), self.backward, self.origin))
+
+    def alias(self, tensor: Value, shape: Sequence[int], strides: Sequence[int]) -> Value:
+        """What one of our kernels writes, as the tensor that the frontend is to see."""
+        result = self.tensor(shape, strides, tensor.dtype)
+        self.nodes.append(Node(View(), (tensor,), (result,), self.backward))
+        return result
+
     def field(self, tensor: Value, rank: int | None = None) -> Value:
         """Sees a tensor as a field, after broadcasting it to `rank` axes."""
         assert tensor.strides is not None
@@ -106,10 +116,8 @@ class Builder:
     def export_as(self, field: Value, layout: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Value:
         """A fresh tensor, whose memory holds the field with the strides `layout`."""
         pinned = self.tensor(field.shape, significant(field.shape, layout), field.dtype)
-        tensor = self.tensor(shape, strides, field.dtype)
         self.nodes.append(Node(Pointwise(Function.COPY), (field,), (pinned,), self.backward))
-        self.nodes.append(Node(View(), (pinned,), (tensor,), self.backward))
-        return tensor
+        return self.alias(pinned, shape, strides)
 
     def apply(self, function: Function, *operands: Operand, shape: Shape = (1,) * RANK) -> Value:
         """The result has the shape to which the operands and `shape` broadcast."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import count
 
 from fuseline.ir.terms import (
+    Attention,
     Constant,
     External,
     Function,
@@ -92,7 +93,7 @@ Elementwise = Constant | Pointwise | Concatenate | ChannelSlice
 Anchor = Convolve | MaxPool | MaxPoolGradient | Resample | ReduceChannels
 """Operations whose kernel has a prologue, and an epilogue on their first result."""
 
-Operation = Elementwise | Anchor | Reduce | WeightGradient | View | External
+Operation = Elementwise | Anchor | Reduce | WeightGradient | Attention | View | External
 
 
 @dataclass(frozen=True, eq=False)

@@ -135,6 +135,14 @@ class Filters(NamedTuple):
     """Of one group, as the input channels are."""
     columns: int
     groups: int = 1
+    merged: int = 1
+    """As in `Convolution`."""
+
+    @property
+    def weight_shape(self) -> Shape:
+        """By the layer's own groups, their output and input channels, and the taps."""
+        merged = self.merged
+        return (self.groups * merged, self.output_channels // merged, self.input_channels // merged, *self.taps)
 
     @property
     def points(self) -> Shape:
@@ -193,6 +201,8 @@ class Unpack:
     filters: Filters
     weight: Access
     group_stride: int
+    taps: Shape
+    """The weight's, from its start. Those that `filters` lacks get zeros."""
 
     def tasks(self, batch: int) -> int:
         return self.filters.tasks()
@@ -212,7 +222,8 @@ class Tiled:
         taps = tuple(axis.taps for axis in group.axes)
         channels = 1 if group.channelwise else group.input_channels, group.output_channels
         pieces = tuple(axis.pieces for axis in self.cuts)
-        return Filters(taps, pieces, *channels, schedule.vectors * self.lanes, self.convolution.groups)
+        groups = self.convolution.groups, self.convolution.merged
+        return Filters(taps, pieces, *channels, schedule.vectors * self.lanes, *groups)
 
     @property
     def boxes_per_sample(self) -> int:
@@ -302,4 +313,45 @@ class Remap:
         return batch * self.boxes_per_sample * ceil_divide(self.channels, self.channel_block)
 
 
-Kernel = Sweep | Merge | Pack | Unpack | Correlate | CorrelateGradient | Pool | Remap
+@dataclass(frozen=True)
+class Attend:
+    """Attention or its gradient. Accesses go by three batch axes, tokens and features, as `ir.attention` has them."""
+
+    batch: Shape
+    queries: int
+    keys: int
+    features: int
+    value_features: int
+    scale: float
+    operands: tuple[Access, ...]
+    results: tuple[Access, ...]
+    block: int
+    """Queries that are taken together, in whole vectors."""
+    sums: int
+    """Vectors in a register tile."""
+    incoming: Access | None = None
+    parts: Shape | None = None
+    """Both are set for the gradient."""
+
+    @property
+    def grid(self) -> Shape:
+        """Its tasks, along the batch axes and the queries."""
+        return self.parts or (*self.batch, ceil_divide(self.queries, self.block))
+
+    def shapes(self) -> list[tuple[Access, Shape]]:
+        """What each access covers. The results come last."""
+        batch, features = self.batch, (self.features, self.value_features)
+        queries, answers = ((*batch, self.queries, each) for each in features)
+        keys, values = ((*batch, self.keys, each) for each in features)
+        read = [queries, keys, values, *[(*batch, self.queries, self.keys)] * (len(self.operands) - 3)]
+        if self.incoming is None:
+            return list(zip((*self.operands, *self.results), [*read, answers], strict=True))
+        *heads, shares = self.grid
+        written = [queries, (shares, *keys), (shares, *values), (*heads, self.queries, self.keys)]
+        return list(zip((self.incoming, *self.operands, *self.results), [answers, *read, *written], strict=False))
+
+    def tasks(self, batch: int) -> int:
+        return prod(self.grid)
+
+
+Kernel = Attend | Sweep | Merge | Pack | Unpack | Correlate | CorrelateGradient | Pool | Remap

@@ -73,6 +73,11 @@ def is_channels_last(shape: Shape, strides: Shape) -> bool:
     return significant(shape, strides) == significant(shape, channels_last(shape))
 
 
+def lies_in_planes(strides: Shape) -> bool:
+    """Kernels whose vectors run along the channels then transpose it in registers."""
+    return strides[WIDTH] == 1 and strides[CHANNEL] > 1
+
+
 def voxel_stride(shape: Shape, strides: Shape) -> int | None:
     """The one stride that walks all voxels in order, if there is one."""
     axes = [axis for axis in (WIDTH, HEIGHT, DEPTH) if shape[axis] > 1]

@@ -70,8 +70,18 @@ def average(
 
 
 def adaptive_average(inputs: int, outputs: int) -> AxisMap | None:
-    windows = (range(output * inputs // outputs, -(-(output + 1) * inputs // outputs)) for output in range(outputs))
+    windows = _adaptive_windows(inputs, outputs)
     return from_rows(inputs, ([(source, 1 / len(window)) for source in window] for window in windows))
+
+
+def even_windows(inputs: int, outputs: int) -> tuple[int, AxisMap | None]:
+    """Adaptive pooling's windows, end to end and of this one length. A short one repeats its last input."""
+    taps = max(map(len, windows := _adaptive_windows(inputs, outputs)))
+    return taps, select(inputs, (min(window[0] + tap, window[-1]) for window in windows for tap in range(taps)))
+
+
+def _adaptive_windows(inputs: int, outputs: int) -> list[range]:
+    return [range(output * inputs // outputs, -(-(output + 1) * inputs // outputs)) for output in range(outputs)]
 
 
 def total(inputs: int) -> AxisMap | None:

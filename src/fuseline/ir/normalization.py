@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fuseline.ir.builder import Builder
-from fuseline.ir.terms import Function, Statistic, Value
+from fuseline.ir.terms import CHANNEL, Function, Statistic, Value
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Statistics:
     mean: Value
     inverse_deviation: Value
     scope: Scope | None
-    """None for running statistics, which do not depend on the input."""
+    """None for running statistics, which do not depend on the input, and for a layer norm's."""
 
 
 def measure(builder: Builder, x: Value, scope: Scope, epsilon: float) -> Statistics:
@@ -95,6 +95,42 @@ def input_gradient(
     return builder.multiply_add(
         gradient, scale, builder.multiply_add(builder.subtract(x, statistics.mean), slope, shift)
     )
+
+
+def measure_voxels(builder: Builder, x: Value, epsilon: float) -> Statistics:
+    """Layer norm's: each voxel's own, across its channels."""
+    mean = _channel_mean(builder, x)
+    centred = builder.subtract(x, mean)
+    return from_moments(builder, mean, _channel_mean(builder, builder.multiply(centred, centred)), epsilon)
+
+
+def normalize_voxels(
+    builder: Builder, x: Value, statistics: Statistics, weight: Value | None, bias: Value | None
+) -> Value:
+    result = normalize(builder, x, statistics, None, None)
+    if weight is None:
+        return result if bias is None else builder.add(result, bias)
+    return builder.multiply(result, weight) if bias is None else builder.multiply_add(result, weight, bias)
+
+
+def voxel_gradients(
+    builder: Builder, gradient: Value, x: Value, statistics: Statistics, weight: Value | None
+) -> tuple[Value, Value, Value]:
+    """As `gradients`, of a layer norm."""
+    standard = normalize(builder, x, statistics, None, None)
+    scaled = gradient if weight is None else builder.multiply(gradient, weight)
+    slope = _channel_mean(builder, builder.multiply(scaled, standard))
+    through_statistics = builder.multiply_add(standard, slope, _channel_mean(builder, scaled))
+    result = builder.multiply(builder.subtract(scaled, through_statistics), statistics.inverse_deviation)
+    of_weight, of_bias = (
+        builder.reduce(Statistic.TOTAL, terms, over_batch=True)[0]
+        for terms in (builder.multiply(gradient, standard), gradient)
+    )
+    return result, of_weight, of_bias
+
+
+def _channel_mean(builder: Builder, x: Value) -> Value:
+    return builder.divide(builder.reduce_channels(x), x.shape[CHANNEL])
 
 
 def _scale(builder: Builder, statistics: Statistics, weight: Value | None) -> Value:

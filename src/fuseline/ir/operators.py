@@ -5,8 +5,10 @@ from collections.abc import Collection, Sequence
 
 from fuseline.ir import activations, maps
 from fuseline.ir.builder import Builder, Operand
-from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Shape, Statistic, Value
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Shape, Statistic, Value, Window
 
+ONE_VOXEL = Window((1, 1, 1), (1, 1, 1), (0, 0, 0))
+"""With it, a convolution is a linear layer."""
 WIDEST_MAX_POOL = 64
 """The taps along a row are unrolled, and LLVM's time grows faster than their number."""
 

@@ -6,6 +6,7 @@ from fuseline.ir.dtypes import FLOAT32
 from fuseline.ir.graph import Graph, Operation, Pointwise
 from fuseline.ir.kernels import (
     Apply,
+    Attend,
     Body,
     Correlate,
     CorrelateGradient,
@@ -45,8 +46,10 @@ def describe(instruction: Instruction) -> str:
     return _kernel(instruction.kernel)
 
 
-def algorithm_name(tile: Shape) -> str:
-    return f"Winograd {_by(tile)}" if max(tile) > 1 else "direct"
+def algorithm_name(tile: Shape, depthwise: bool = False) -> str:
+    if max(tile) == 1:
+        return "depthwise" if depthwise else "direct"
+    return f"{'depthwise ' * depthwise}Winograd {_by(tile)}"
 
 
 def _kernel(kernel: Kernel) -> str:
@@ -59,6 +62,9 @@ def _kernel(kernel: Kernel) -> str:
             return f"{_body(kernel.prologue)} {_body(kernel.gradient_prologue)} weight gradient {_tiled(kernel)}"
         case Pool() | Remap():
             return f"{_body(kernel.prologue)} {anchor_name(kernel)} {_body(kernel.epilogue)}"
+        case Attend():
+            name = "attention gradient" if kernel.parts else "attention"
+            return f"{name}, {_by(kernel.batch)} heads, {kernel.queries} queries, {kernel.keys} keys"
         case Merge():
             return f"merge {kernel.statistic.value}"
     return "pack weight" if isinstance(kernel, Pack) else "unpack weight gradient"
@@ -66,7 +72,8 @@ def _kernel(kernel: Kernel) -> str:
 
 def _tiled(kernel: Tiled) -> str:
     convolution, schedule = kernel.convolution, kernel.schedule
-    algorithm = "depthwise" if convolution.channelwise else algorithm_name(schedule.tile)
+    algorithm = algorithm_name(schedule.tile, convolution.channelwise)
+    algorithm += " along the width" * convolution.planar
     algorithm += f" in {convolution.groups} groups" if convolution.groups > 1 else ""
     return (
         f"{convolution.input_channels}->{convolution.output_channels}, taps {_by(kernel.filters.taps)}, {algorithm}, "

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Kernel, Pool, Remap
+from fuseline.ir.kernels import Attend, Correlate, CorrelateGradient, Kernel, Pool, Remap
 from fuseline.ir.terms import External, Origin, Resample, Value
 
 
@@ -81,6 +81,8 @@ def kind_of(launch: Launch) -> str:
             return "input gradient" if launch.backward else "convolution"
         case CorrelateGradient():
             return "weight gradient"
+        case Attend():
+            return "attention gradient" if kernel.parts else "attention"
         case Pool() | Remap():
             return anchor_name(kernel)
     return type(kernel).__name__.lower()

@@ -146,6 +146,15 @@ class ReduceChannels:
     maximum: bool = False
 
 
+@dataclass(frozen=True)
+class Attention:
+    """As `attention.attend` describes it. Its operands and results are in memory."""
+
+    scale: float
+    parts: Shape | None = None
+    """For its gradient, into how many the batch axes and the queries are cut."""
+
+
 @dataclass(frozen=True, eq=False)
 class External:
     """An operation that the frontend runs for us, and why."""

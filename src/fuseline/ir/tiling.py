@@ -8,14 +8,18 @@ part of a box whose sums stay in registers.
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
+from fuseline.ir.grids import Grids
 from fuseline.ir.layout import ceil_divide
 from fuseline.ir.terms import CHANNEL, DEPTH, Shape, Window
 
 MOST_POINTS = 6
 """Of a piece's transformed tile. More lose too many digits in float32."""
+IS_WIDTH = False, False, True
+LONGEST_DIRECT_REACH = 64
+"""Up to it, a direct width stays in the field's order, in which rows are read and written whole."""
 
 
 class Axis(NamedTuple):
@@ -32,6 +36,8 @@ class Axis(NamedTuple):
     spread: int = 1
     padding: int = 0
     dilation: int = 1
+    dropped: int = 0
+    """The weight's taps before the first of these, which would only ever meet padding."""
 
     @property
     def reach(self) -> int:
@@ -47,6 +53,11 @@ class Convolution(NamedTuple):
     groups: int = 1
     channelwise: bool = False
     """Each output channel comes from its own input channel alone, as in pooling. That is one group here."""
+    pooling: bool = False
+    merged: int = 1
+    """How many of the layer's groups each of these is, with zeros for the weights between them."""
+    planar: bool = False
+    """Its vectors run along the width, and not along its few channels."""
 
     @property
     def one_group(self) -> "Convolution":
@@ -104,6 +115,15 @@ class Cut(NamedTuple):
     cells: int
     pieces: tuple[Piece, ...] = ()
     """Empty for a direct axis."""
+    input_grids: Grids | None = None
+    output_grids: Grids | None = None
+    """Set if `axis` is the plain one that stands for a dilated one."""
+
+    @property
+    def fewest_cells(self) -> int:
+        """So that each box holds an output, and not only the gap between two sub-grids."""
+        grids = self.output_grids
+        return ceil_divide(grids.period - max(1, grids.voxels // grids.step) + 1, self.tile) if grids else 1
 
     @property
     def phases(self) -> int:
@@ -140,6 +160,23 @@ def cut(axis: Axis, tile: int) -> Cut:
     return Cut(axis, 1, 1, axis.taps, axis.spread, axis.stride, span, lead, ceil_divide(axis.outputs, axis.spread))
 
 
+@lru_cache(maxsize=1 << 12)
+def _cut_in_grids(axis: Axis, tile: int) -> Cut:
+    step, lead = axis.dilation, max(axis.padding, 0) // axis.dilation
+    # Room for all that a grid's windows read, and for zeros where the next one's reach back.
+    period = ceil_divide(axis.outputs, step) + axis.taps - 1 - lead
+    period = max(period, ceil_divide(axis.outputs, step), ceil_divide(axis.inputs + axis.padding, step) if lead else 0)
+    count = min(step, axis.outputs)
+    outputs = (count - 1) * period + ceil_divide(axis.outputs - count + 1, step)
+    plain = cut(Axis(count * period, outputs, axis.taps, padding=lead), tile)
+    inputs = Grids(axis.inputs, lead * step - axis.padding, step, period)
+    return plain._replace(input_grids=inputs, output_grids=Grids(axis.outputs, 0, step, period))
+
+
+def _has_grids(axis: Axis) -> bool:
+    return axis.dilation > 1 and axis.taps > 1 and axis.stride == axis.spread == 1
+
+
 def _pieces(direct: Cut, tile: int) -> Iterator[Piece]:
     stride, spread = direct.axis.stride, direct.axis.spread
     for phase, first in product(range(spread), range(stride)):
@@ -166,6 +203,7 @@ def live_taps(axis: Axis, phase: int) -> dict[int, int]:
 
 def winograd_tiles(axis: Axis) -> Shape:
     """The smallest and the largest that an axis can take, or none."""
+    axis = _cut_in_grids(axis, 1).axis if _has_grids(axis) else axis
     step = axis.stride * axis.spread
     if axis.dilation > 1 or axis.taps <= step or step > 2:
         return ()
@@ -173,8 +211,13 @@ def winograd_tiles(axis: Axis) -> Shape:
     return tuple(sorted({2, min(4, MOST_POINTS + 1 - longest)}))
 
 
+@lru_cache(maxsize=1 << 12)
 def cuts(convolution: Convolution, tile: Shape) -> tuple[Cut, ...]:
-    return tuple(map(cut, convolution.axes, tile))
+    def one(axis: Axis, size: int, is_width: bool) -> Cut:
+        stays = convolution.pooling or (is_width and size == 1 and axis.reach <= LONGEST_DIRECT_REACH)
+        return _cut_in_grids(axis, size) if _has_grids(axis) and not stays else cut(axis, size)
+
+    return tuple(map(one, convolution.axes, tile, IS_WIDTH))
 
 
 def boxes_per_sample(convolution: Convolution, schedule: Schedule) -> int:
@@ -189,13 +232,23 @@ def describe_convolution(
     axes, steps = [], []
     geometry = source[DEPTH:], result[DEPTH:], window.kernel, window.stride, window.padding, window.dilation
     for inputs, outputs, taps, stride, padding, dilation in zip(*geometry, strict=True):
-        # A strided axis with one tap is a dense one on every n-th input, and the rest need not be staged.
-        skips = taps == 1 and padding == 0 and not transposed
-        steps.append(stride if skips else 1)
         if transposed:
-            axes.append(Axis(inputs, outputs, taps, 1, stride, (taps - 1) * dilation - padding, dilation))
+            axis = Axis(inputs, outputs, taps, 1, stride, (taps - 1) * dilation - padding, dilation)
         else:
-            axes.append(Axis(outputs, outputs) if skips else Axis(inputs, outputs, taps, stride, 1, padding, dilation))
+            axis = Axis(inputs, outputs, taps, stride, 1, padding, dilation)
+        axis = axis if pooling else _without_dead_taps(axis)
+        # Where all taps meet only every n-th input, the rest need not be staged.
+        step = gcd(axis.stride, axis.padding, axis.dilation if axis.taps > 1 else 0)
+        steps.append(step := 1 if pooling and taps > 1 else step)
+        geometry_in_steps = axis.stride // step, axis.spread, axis.padding // step, ceil_divide(axis.dilation, step)
+        axes.append(Axis(ceil_divide(inputs, step), outputs, axis.taps, *geometry_in_steps, axis.dropped))
     channels = source[CHANNEL], result[CHANNEL]
     channelwise = pooling or (window.groups > 1 and channels == (window.groups, window.groups))
-    return Convolution(*channels, tuple(axes), 1 if channelwise else window.groups, channelwise), tuple(steps)
+    return Convolution(*channels, tuple(axes), 1 if channelwise else window.groups, channelwise, pooling), tuple(steps)
+
+
+def _without_dead_taps(axis: Axis) -> Axis:
+    if axis.spread > 1 or not (live := list(live_taps(axis, 0))):
+        return axis
+    taps, padding = live[-1] - live[0] + 1, axis.padding - live[0] * axis.dilation
+    return axis._replace(taps=taps, padding=padding, dilation=axis.dilation if taps > 1 else 1, dropped=live[0])

@@ -22,6 +22,7 @@ from fuseline.ir.terms import (
     DEPTH,
     FIELD_DTYPES,
     RANK,
+    Attention,
     External,
     Function,
     ReduceChannels,
@@ -48,7 +49,7 @@ def verify_graph(graph: Graph, after: str) -> None:
 
 
 def _problem(node: Node) -> str | None:
-    if isinstance(node.operation, External):
+    if isinstance(node.operation, External | Attention):
         return "passes a value that has no layout" if any(v.strides is None for v in node.inputs) else None
     if isinstance(node.operation, View):
         return "reaches beyond its operand" if _reach(node.output) > _reach(node.inputs[0]) else None

@@ -5,9 +5,10 @@ from itertools import takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
+from fuseline.ir.dead_taps import correlation_share, gradient_share
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
 from fuseline.ir.terms import Shape
-from fuseline.ir.tiling import Convolution, Cut, Schedule, cuts
+from fuseline.ir.tiling import IS_WIDTH, Convolution, Cut, Schedule, cuts
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import FLOAT_BYTES, Work
 
@@ -114,8 +115,13 @@ def convolution_work(
 ) -> Work:
     if convolution.channelwise:
         return _channelwise_work(convolution, batch, gradient, schedule, machine)
+    if convolution.planar:
+        return _planar_work(convolution, batch, schedule, machine)
     groups, group = convolution.groups, convolution.one_group
     work = (gradient_work if gradient else correlate_work)(group, batch, schedule, machine)
+    if (width := cuts(convolution, schedule.tile)[-1]).input_grids and schedule.box[-1] < width.cells:
+        # A row of one sub-grid is voxels that lie apart.
+        work = work._replace(memory_bytes=work.memory_bytes * _fetched(group.input_channels, 2))
     if groups == 1:
         return work
     work = Work(*(amount * groups for amount in work))._replace(launches=work.launches)
@@ -129,21 +135,56 @@ def _channelwise_work(
     vectors = ceil_divide(convolution.output_channels, lanes)
     blocks = ceil_divide(convolution.output_channels, schedule.output_block)
     last = census.axes[-1]
-    runs = census.cells // last.cells * ceil_divide(last.cells, schedule.rows[-1]) * vectors
+    live = 1 if convolution.pooling else prod(correlation_share(axis, 1) for axis in census.axes[:-1])
+    runs = live * (census.cells // last.cells) * ceil_divide(last.cells, schedule.rows[-1]) * vectors * census.positions
     staged = (census.input_voxels + census.output_voxels) * vectors
-    written, (input_bytes, output_bytes) = staged * lanes * FLOAT_BYTES, field_bytes(convolution, batch)
-    scratch = written * census.full_box / blocks
+    slots = (census.input_slots + census.output_slots) * census.positions * vectors * (census.positions > 1)
+    transformed = census.input_slots * census.input_passes + census.output_slots * census.output_passes
+    written, (input_bytes, output_bytes) = (staged + slots) * lanes * FLOAT_BYTES, field_bytes(convolution, batch)
+    # The slots of a Winograd box are written over its voxels.
+    scratch = (slots or staged) * lanes * FLOAT_BYTES * census.full_box / blocks
     return Work(
         multiply_adds=runs * census.taps * max(schedule.rows[-1], 4),
-        tile_vectors=census.boxes * census.taps * vectors,
+        tile_vectors=census.boxes * census.taps * vectors + slots,
+        transform_vectors=transformed * vectors,
         loops=runs * census.taps / last.taps + 2 * census.rows * ceil_divide(vectors, 4) + census.boxes * vectors,
         pointwise_vectors=staged * BODY_INSTRUCTIONS,
         gathered_numbers=convolution.weights,
         level2_bytes=2 * written * overflow(scratch, machine.level1_bytes),
         streamed_bytes=max(0, census.input_voxels * convolution.input_channels * FLOAT_BYTES - input_bytes),
-        spilled_bytes=2 * written * _spill(2 * scratch, machine),
+        spilled_bytes=2 * written * _spill(scratch * (1 if slots else 2), machine),
         memory_bytes=(input_bytes + output_bytes) * _fetched(schedule.output_block, blocks),
         tasks=(gradient_shares(census.boxes, blocks, machine.threads) if gradient else census.boxes) * blocks,
+        launches=2,
+    )
+
+
+def _planar_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
+    census, lanes = _census(convolution, batch, schedule), machine.target.lanes
+    (*outer, width), inputs, outputs = census.axes, convolution.input_channels, convolution.output_channels
+    tiles, vectors = (
+        census.cells // width.cells * ceil_divide(width.cells, schedule.rows[-1]),
+        schedule.rows[-1] // lanes,
+    )
+    steps = tiles * census.taps * inputs * prod(correlation_share(axis, 1) for axis in outer)
+    staged, (input_bytes, output_bytes) = (
+        census.input_voxels * inputs + census.output_voxels * outputs,
+        field_bytes(convolution, batch),
+    )
+    written, scratch = FLOAT_BYTES * staged, FLOAT_BYTES * staged * census.full_box
+    return Work(
+        # Most of its loads straddle two cache lines.
+        multiply_adds=steps * max(_issue_slots(outputs, vectors, lanes), 2 * vectors + outputs),
+        tile_vectors=tiles * outputs * vectors,
+        loops=steps / width.taps + 3 * census.rows * (inputs + outputs),
+        pointwise_vectors=staged / lanes * BODY_INSTRUCTIONS,
+        gathered_numbers=census.taps * inputs * lanes,
+        level2_bytes=2 * written * overflow(scratch, machine.level1_bytes),
+        streamed_bytes=max(0, census.input_voxels * inputs * FLOAT_BYTES - input_bytes),
+        spilled_bytes=2 * written * _spill(2 * scratch, machine),
+        memory_bytes=(input_bytes + output_bytes)
+        * _fetched(schedule.box[-1], ceil_divide(width.cells, schedule.box[-1])),
+        tasks=census.boxes,
         launches=2,
     )
 
@@ -181,11 +222,13 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
         written += (staged_in * blocks + staged_out) * vector_bytes
     input_bytes, output_bytes = field_bytes(convolution, batch)
     streamed = (input_bytes + output_bytes / blocks) * census.full_box
-    reread_weights = weight_slice * tiles * overflow(weight_slice / phases, machine.level1_bytes)
+    live = prod(map(correlation_share, axes, schedule.rows[1:]))
+    reread_weights = live * weight_slice * tiles * overflow(weight_slice / phases, machine.level1_bytes)
     return Work(
-        multiply_adds=tiles * census.taps * channels * _issue_slots(rows, schedule.vectors, lanes),
+        multiply_adds=live * tiles * census.taps * channels * _issue_slots(rows, schedule.vectors, lanes),
         tile_vectors=tiles * phases * rows * schedule.vectors,
-        loops=tiles * (phases + census.taps * input_vectors) + census.rows * blocks * ceil_divide(input_vectors, 4),
+        loops=tiles * (phases + live * census.taps * input_vectors)
+        + census.rows * blocks * ceil_divide(input_vectors, 4),
         transform_vectors=census.input_slots * input_vectors * blocks * census.input_passes
         + census.output_slots * output_vectors * census.output_passes
         + census.taps * channels * output_vectors * census.filter_passes,
@@ -235,10 +278,11 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
     input_bytes, output_bytes = field_bytes(convolution, batch)
     streamed = (input_bytes / input_blocks + output_bytes / output_blocks) * census.full_box
     lines_per_step = prod(schedule.rows[:-1]) + schedule.vectors
-    reread = tiles * census.cells * lines_per_step * vector_bytes * overflow(slices, machine.level1_bytes)
+    live = prod(map(gradient_share, axes, schedule.rows, IS_WIDTH))
+    reread = live * tiles * census.cells * lines_per_step * vector_bytes * overflow(slices, machine.level1_bytes)
     inner = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
     return Work(
-        multiply_adds=tiles * census.cells * _issue_slots(rows, schedule.vectors, lanes),
+        multiply_adds=live * tiles * census.cells * _issue_slots(rows, schedule.vectors, lanes),
         tile_vectors=2 * tiles * census.boxes * rows * schedule.vectors,
         loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + output_blocks),
         transform_vectors=census.input_slots * input_vectors * output_blocks * census.input_passes

@@ -3,15 +3,15 @@
 from itertools import compress
 from math import prod
 
-from fuseline.ir.kernels import ANCHOR, Apply, Body, Correlate, CorrelateGradient, Merge, Pool, Remap, Sweep
-from fuseline.ir.layout import ceil_divide
+from fuseline.ir.kernels import ANCHOR, Apply, Attend, Body, Correlate, CorrelateGradient, Merge, Pool, Remap, Sweep
+from fuseline.ir.layout import ceil_divide, lies_in_planes
 from fuseline.ir.memory import total_bytes
 from fuseline.ir.program import Fallback, Instruction, Launch
-from fuseline.ir.terms import BATCH, CHANNEL, DEPTH
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, WIDTH, Function
 from fuseline.perf.convolution import convolution_flops, convolution_work, field_bytes, overflow
 from fuseline.perf.machine import Machine
 from fuseline.perf.remapping import remap_work
-from fuseline.perf.work import FLOAT_BYTES, Demand, Work, instruction_count
+from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE, Demand, Work, instruction_count
 
 # Converting to float64 and summing, twice for moments.
 ACCUMULATION_INSTRUCTIONS = 7
@@ -39,6 +39,8 @@ def demand(instruction: Instruction, machine: Machine) -> Demand | None:
             2 * numbers,
             total_bytes(instruction.arguments),
         )
+    if isinstance(kernel, Attend):
+        return _attention(instruction, kernel, machine)
     if isinstance(kernel, Remap):
         work = remap_work(kernel, instruction.batch, machine)
         return Demand(work, 2 * work.multiply_adds * machine.target.lanes, total_bytes(instruction.arguments))
@@ -89,6 +91,24 @@ def _sweep(launch: Launch, kernel: Sweep, machine: Machine) -> Demand:
     return sweep_demand(instructions, total_bytes(launch.arguments), machine, gathered, launch.tasks)
 
 
+def _attention(launch: Launch, kernel: Attend, machine: Machine) -> Demand:
+    lanes, heads, moved = machine.target.lanes, prod(kernel.batch), total_bytes(launch.arguments)
+    vectors = heads * ceil_divide(kernel.queries, kernel.block) * kernel.block // lanes * kernel.keys
+    features, passes = (kernel.features, kernel.value_features), 2 if kernel.parts else 1
+    products = sum(features)
+    if kernel.parts:
+        products += kernel.features + lanes * sum(ceil_divide(each, lanes) for each in features)
+    work = Work(
+        multiply_adds=vectors * products,
+        pointwise_vectors=vectors * (instruction_count(Function.EXP) + passes * (len(kernel.operands) + 2)),
+        converted_numbers=passes * heads * kernel.queries * sum(features),
+        swept_bytes=moved,
+        tasks=launch.tasks,
+        launches=1,
+    )
+    return Demand(work, 2 * vectors * products * lanes, moved)
+
+
 def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, machine: Machine) -> Demand:
     convolution, batch, lanes = kernel.convolution, launch.batch, machine.target.lanes
     work = convolution_work(convolution, batch, isinstance(kernel, CorrelateGradient), kernel.schedule, machine)
@@ -100,7 +120,9 @@ def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, m
     work = work._replace(
         swept_bytes=max(0, moved - sum(sizes)),
         pointwise_vectors=work.pointwise_vectors + sum(_instructions(b) * numbers / lanes for b, numbers in bodies) / 2,
-        converted_numbers=sum(_gathered(body, CHANNEL) * numbers for body, numbers in bodies),
+        converted_numbers=sum(
+            _gathered(body, WIDTH if convolution.planar else CHANNEL) * numbers for body, numbers in bodies
+        ),
     )
     weight = FLOAT_BYTES * convolution.weights * has_weight
     return Demand(work, convolution_flops(convolution, batch, kernel.schedule), moved + weight)
@@ -127,9 +149,10 @@ def _instructions(body: Body) -> float:
 
 def _gathered(body: Body, vector_axis: int) -> float:
     """Operands and results whose lanes are not neighbours, averaged over the channels."""
-    total = 0
+    total = 0.0
     for segment in body:
         strides = [access.strides for access in segment.accesses if access.argument != ANCHOR]
-        apart = sum(s[vector_axis] > 1 and (s[BATCH] > 0 or any(s[DEPTH:])) for s in strides)
+        across = (s for s in strides if s[vector_axis] > 1 and (s[BATCH] > 0 or any(s[DEPTH:])))
+        apart = sum(TRANSPOSED_SHARE if vector_axis == CHANNEL and lies_in_planes(s) else 1 for s in across)
         total += apart * (segment.stop - segment.start)
     return total / body[-1].stop

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fuseline.perf.processor import vector_unit
+from fuseline.perf.processor import description, vector_unit
 from fuseline.perf.work import Work
 
 FORMAT = 1
@@ -100,9 +100,42 @@ _ZEN_SCORES = (
     Scores(0.49, 0.06, 0.56),
 )
 
+# And this one from a Zen 4 EPYC, on which PyTorch's matrix products reach only half of the peak.
+_ZEN4_UNITS = Work(
+    multiply_adds=3.4e-10,
+    tile_vectors=2.1e-09,
+    loops=1.7e-09,
+    transform_vectors=8.1e-10,
+    pointwise_vectors=2.1e-10,
+    gathered_numbers=1.7e-09,
+    converted_numbers=8.3e-10,
+    level2_bytes=1.3e-12,
+    streamed_bytes=7.1e-12,
+    spilled_bytes=1.1e-11,
+    filter_bytes=2.6e-10,
+    memory_bytes=9.6e-11,
+    swept_bytes=4.7e-11,
+    library_flops=1.35e-11,
+    library_product_flops=2e-11,
+    library_bytes=8.4e-11,
+    fresh_bytes=2.3e-10,
+    tasks=1.6e-7,
+    launches=6.5e-5,
+    library_calls=1.4e-4,
+)
+_ZEN4_SCORES = (
+    Scores(0.05, 0.84, 0.90),
+    Scores(0.04, 0.68, 0.86),
+    Scores(0.04, 0.68, 0.86),
+    Scores(0.55, 0.17, 0.82),
+    Scores(0.97, 0.10, 0.72),
+)
+
 
 def _built_in(unit: str) -> Profile:
     """Our work is counted in vectors and PyTorch's in FLOPs, so the two only compare at the right vector width."""
+    if unit == "avx512" and description().get("vendor_id") == "AuthenticAMD":
+        return Profile(_ZEN4_UNITS, Ceilings(4.6e10, 1.4e10), _ZEN4_SCORES)
     if unit == "avx512":
         return Profile(_SKYLAKE_UNITS, Ceilings(6.6e10, 9e9), _SKYLAKE_SCORES)
     slower = 1 if unit == "avx2" else 2

@@ -7,10 +7,11 @@ from math import prod
 from typing import NamedTuple
 
 from fuseline.cache import remembered
+from fuseline.ir.dead_taps import correlation_share, gradient_share, live_cells
 from fuseline.ir.kernels import ROW_GROUP
 from fuseline.ir.layout import ceil_divide, round_up
 from fuseline.ir.terms import Shape
-from fuseline.ir.tiling import Axis, Convolution, Schedule, cut, cuts, winograd_tiles
+from fuseline.ir.tiling import IS_WIDTH, LONGEST_DIRECT_REACH, Axis, Convolution, Cut, Schedule, cuts, winograd_tiles
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
@@ -20,6 +21,11 @@ MOST_AXIS_POSITIONS, MOST_POSITIONS = 12, 256
 # How many tiles get the full search, after a first look at all of them.
 FINALISTS = 8
 MOST_VECTORS = 4
+MOST_PLANAR_CHANNELS, FEWEST_PLANAR_VECTORS = 10, 1.25
+# The real batch may be smaller than the planned one, so a box only takes several samples where one is this small.
+MOST_CELLS_TO_BATCH = 256
+# A depthwise layer has no sum over channels to pay for the transforms, so only a large window does.
+FEWEST_DEPTHWISE_TAPS = 5
 
 
 class Space:
@@ -30,15 +36,18 @@ class Space:
         self.tile, self.machine = tile, machine
         self.cuts = cuts(convolution, tile)
         self.cells = (batch, *(axis.cells for axis in self.cuts))
+        self._skipping = tuple(axis if live_cells(axis) else None for axis in self.cuts)
         lanes = machine.target.lanes
         input_groups = ceil_divide(convolution.one_group.input_channels, ROW_GROUP)
         output_vectors = ceil_divide(convolution.one_group.output_channels, lanes)
         dense = not convolution.channelwise
         self.options = (
-            *map(_even_sizes, self.cells),
+            _even_sizes(batch) if prod(self.cells[1:]) <= MOST_CELLS_TO_BATCH else (1,),
+            *map(_even_sizes, self.cells[1:]),
             tuple(range(1, min(MOST_VECTORS if dense else 1, output_vectors) + 1)),
             _even_sizes(input_groups) if gradient and dense else (input_groups,),
-            _even_sizes(output_vectors),
+            # A depthwise box is checked for flat windows in just one vector of channels.
+            _even_sizes(output_vectors) if dense or max(tile) == 1 else (1,),
         )
         """Box sizes along four axes, then vectors, input block in row groups, and output block in vectors."""
         self._seconds: dict[Shape, float] = {}
@@ -46,6 +55,12 @@ class Space:
     def schedule(self, point: Shape) -> Schedule:
         *box, vectors, input_groups, output_vectors = (o[i] for o, i in zip(self.options, point, strict=True))
         target, channels = self.machine.target, self.convolution.one_group.input_channels
+        box[1:] = [max(size, axis.fewest_cells) for size, axis in zip(box[1:], self.cuts, strict=True)]
+        if self.convolution.planar:
+            width, outputs = ceil_divide(box[-1], target.lanes), self.convolution.output_channels
+            most = max(1, min(2 * MOST_VECTORS, (target.registers - 2) // (outputs + 1)))
+            run = ceil_divide(width, ceil_divide(width, most)) * target.lanes
+            return Schedule(self.tile, (*box[:-1], round_up(box[-1], run)), (1, 1, 1, run), 1, channels, target.lanes)
         if self.convolution.channelwise:
             # A run of cells along the width, whose sums stay in registers beside a row of taps.
             run = ceil_divide(box[-1], ceil_divide(box[-1], max(2, target.registers - self.cuts[-1].taps - 2)))
@@ -57,9 +72,9 @@ class Space:
         beside = (vectors + 1) * (2 if target.name == "neon" else 1)
         most_rows = min(target.registers - beside, target.registers * 3 // 4) // vectors
         if self.gradient:
-            rows = _gradient_rows(tuple(axis.taps for axis in self.cuts), channels, most_rows, target.lanes)
+            rows = _gradient_rows(self.cuts, channels, most_rows, target.lanes)
         else:
-            rows = _correlate_rows(tuple(box), most_rows)
+            rows = _correlate_rows(tuple(box), self._skipping, most_rows)
             box = list(map(round_up, box, rows))
         input_block = min(input_groups * ROW_GROUP, channels)
         return Schedule(
@@ -100,9 +115,16 @@ class Space:
 
 
 def spaces(convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool) -> list[Space]:
-    tiles = product(*(_tiles(axis) if winograd and not convolution.channelwise else (1,) for axis in convolution.axes))
-    fitting = (tile for tile in tiles if prod(axis.points for axis in cuts(convolution, tile)) <= MOST_POSITIONS)
-    return [Space(convolution, batch, gradient, tile, machine) for tile in fitting]
+    def sizes(axis: Axis, is_width: bool) -> Shape:
+        is_direct = convolution.pooling or (convolution.channelwise and (is_width or axis.taps < FEWEST_DEPTHWISE_TAPS))
+        return (1, *winograd_tiles(axis)) if winograd and not (is_direct or convolution.planar) else (1,)
+
+    def fits(tile: Shape) -> bool:
+        points = [axis.points for axis in cuts(convolution, tile)]
+        return max(points) <= MOST_AXIS_POSITIONS and prod(points) <= MOST_POSITIONS
+
+    tiles = filter(fits, product(*map(sizes, convolution.axes, IS_WIDTH)))
+    return [Space(convolution, batch, gradient, tile, machine) for tile in tiles]
 
 
 Scheduler = Callable[[Convolution, int, bool, Machine], Schedule]
@@ -138,8 +160,28 @@ def choose_schedule(
     return rank_schedules(convolution, batch, gradient, machine, winograd)[0].schedule
 
 
-def _tiles(axis: Axis) -> Shape:
-    return (1, *(tile for tile in winograd_tiles(axis) if cut(axis, tile).points <= MOST_AXIS_POSITIONS))
+def filling_vectors(convolution: Convolution, batch: int, gradient: bool, machine: Machine) -> Convolution:
+    """The fastest form of one whose channels do not fill a vector: as it is, with groups merged, or planar."""
+    groups, group, lanes = convolution.groups, convolution.one_group, machine.target.lanes
+    divisors = [count for count in range(1, min(groups, 4 * lanes) + 1) if groups % count == 0]
+    counts = {1}
+    for channels in group.input_channels, group.output_channels:
+        counts.add(max(count for count in divisors if count == 1 or count * channels <= lanes))
+        counts.add(next((count for count in divisors if count * channels >= lanes), 1))
+    choices = [convolution._replace(groups=groups // count, merged=count) for count in sorted(counts)]
+    if not gradient and _can_be_planar(convolution, lanes):
+        choices.append(convolution._replace(planar=True))
+    if len(choices) == 1:
+        return convolution
+    return min(choices, key=lambda each: rank_schedules(each, batch, gradient, machine, True)[0].seconds)
+
+
+def _can_be_planar(convolution: Convolution, lanes: int) -> bool:
+    width = convolution.axes[-1]
+    is_thin = max(convolution.input_channels, convolution.output_channels) < min(lanes, MOST_PLANAR_CHANNELS + 1)
+    is_plain = convolution.groups == width.stride == 1 and all(axis.spread == 1 for axis in convolution.axes)
+    has_rows = width.outputs >= FEWEST_PLANAR_VECTORS * lanes and width.reach <= LONGEST_DIRECT_REACH
+    return is_thin and is_plain and has_rows and not convolution.channelwise
 
 
 @lru_cache(maxsize=1 << 14)
@@ -150,21 +192,30 @@ def _even_sizes(length: int) -> Shape:
 
 
 @lru_cache(maxsize=1 << 14)
-def _correlate_rows(box: Shape, most: int) -> Shape:
+def _correlate_rows(box: Shape, skipping: tuple[Cut | None, ...], most: int) -> Shape:
     """The part of a box that covers it in the fewest register tiles; of those the smallest, then the widest."""
     choices = [
         [rows for rows in range(1, min(size, most) + 1) if ceil_divide(size, ceil_divide(size, rows)) == rows]
         for size in box
     ]
     fitting = (rows for rows in product(*choices) if prod(rows) <= most)
-    return min(fitting, key=lambda rows: (prod(map(ceil_divide, box, rows)), prod(rows), rows))
+
+    def tiles(rows: Shape) -> float:
+        shares = (correlation_share(axis, size) for axis, size in zip(skipping, rows[1:], strict=True) if axis)
+        return prod(map(ceil_divide, box, rows)) * prod(shares)
+
+    return min(fitting, key=lambda rows: (tiles(rows), prod(rows), rows))
 
 
 @lru_cache(maxsize=1 << 14)
-def _gradient_rows(taps: Shape, channels: int, most: int, lanes: int) -> Shape:
+def _gradient_rows(axes: tuple[Cut, ...], channels: int, most: int, lanes: int) -> Shape:
     """As above, over taps and input channels. The channels of one tile lie in one vector and one row group."""
-    whole = channels if channels < ROW_GROUP else ROW_GROUP
+    taps, whole = [axis.taps for axis in axes], min(channels, ROW_GROUP)
     runs = [run for run in range(1, whole + 1) if whole % run == 0 and (channels <= lanes or lanes % run == 0)]
     choices = [[rows for rows in range(1, size + 1) if size % rows == 0] for size in taps]
     fitting = (rows for rows in product(*choices, runs) if prod(rows) <= most)
-    return min(fitting, key=lambda rows: (prod(map(ceil_divide, (*taps, channels), rows)), prod(rows), rows))
+
+    def tiles(rows: Shape) -> float:
+        return prod(map(ceil_divide, (*taps, channels), rows)) * prod(map(gradient_share, axes, rows, IS_WIDTH))
+
+    return min(fitting, key=lambda rows: (tiles(rows), prod(rows), rows))

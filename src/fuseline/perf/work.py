@@ -5,6 +5,8 @@ from typing import NamedTuple
 from fuseline.ir.terms import Function
 
 FLOAT_BYTES = 4
+TRANSPOSED_SHARE = 0.25
+"""What a number that is transposed in registers costs, beside one that is gathered."""
 
 
 class Work(NamedTuple):

@@ -8,6 +8,7 @@ from fuseline.ir.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.ir.graph import Convolve, Graph, MaxPool, MaxPoolGradient, Node, Reduce, WeightGradient
 from fuseline.ir.kernels import (
     Access,
+    Attend,
     Body,
     Correlate,
     CorrelateGradient,
@@ -31,6 +32,7 @@ from fuseline.ir.terms import (
     BATCH,
     CHANNEL,
     DEPTH,
+    Attention,
     Constant,
     External,
     Origin,
@@ -45,7 +47,7 @@ from fuseline.ir.tiling import Convolution, describe_convolution
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
 from fuseline.perf.remapping import choose_remap_box
-from fuseline.perf.schedule import Scheduler
+from fuseline.perf.schedule import Scheduler, filling_vectors
 from fuseline.plan.bodies import BodyWriter, Partial, Signature
 from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import Group
@@ -97,6 +99,8 @@ class _Writer:
                 self.instructions[self._backward].append(
                     Fallback(operation, group.anchor.inputs, group.anchor.outputs, self._origins)
                 )
+            case Attention() as operation:
+                self._attend(group.anchor, operation)
             case Reduce() as operation:
                 self._merge(group.anchor, operation)
             case Convolve() as operation:
@@ -171,7 +175,7 @@ class _Writer:
         (x, weight), result = node.inputs, node.output
         convolution, steps = describe_convolution(x.shape, result.shape, operation.window, operation.transposed)
         batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=False)
-        schedule = tiled.schedule
+        convolution, schedule = tiled.convolution, tiled.schedule
 
         filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
         first, second, *taps = placement.strides
@@ -180,7 +184,8 @@ class _Writer:
             last = sum((size - 1) * stride for size, stride in zip(operation.window.kernel, taps, strict=True))
             channels = (first, second) if convolution.channelwise else (second, first)
             access = Access(0, (*channels, *(-stride for stride in taps)), last)
-        pack = Pack(tiled.filters, access, first * weight.shape[0] // convolution.groups)
+        group_stride = first * weight.shape[0] // tiled.filters.weight_shape[0]
+        pack = Pack(tiled.filters, _from_live_taps(access, tiled), group_stride)
         self._launch(pack, _signature(placement.buffer, filters), [filters], 1)
 
         signature = _signature(filters)
@@ -194,7 +199,7 @@ class _Writer:
         x, gradient = node.inputs
         convolution, steps = describe_convolution(x.shape, gradient.shape, window, transposed=False)
         batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=True)
-        schedule = tiled.schedule
+        convolution, schedule = tiled.convolution, tiled.schedule
         shares = gradient_shares(tiled.boxes(batch), tiled.input_blocks * tiled.output_blocks, self.machine.threads)
         sums = self._buffer((shares, tiled.filters.elements))
         signature = _signature(sums)
@@ -203,9 +208,8 @@ class _Writer:
             CorrelateGradient(convolution, schedule, tiled.lanes, *prologues), signature, [sums], batch, shares
         )
         placement = self._placements[node.output]
-        unpack = Unpack(
-            tiled.filters, Access(1, placement.strides), placement.strides[0] * tiled.filters.output_channels
-        )
+        access = _from_live_taps(Access(1, placement.strides), tiled)
+        unpack = Unpack(tiled.filters, access, placement.strides[0] * tiled.filters.weight_shape[1], window.kernel)
         self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], shares)
 
     def _pool(self, group: Group, node: Node, window: Window) -> None:
@@ -230,8 +234,22 @@ class _Writer:
         epilogue, written = self._epilogue(group, writer, walk, 1, kernel.boxes_per_sample)
         self._launch(replace(kernel, epilogue=epilogue), signature, written, x.shape[BATCH])
 
+    def _attend(self, node: Node, operation: Attention) -> None:
+        signature, target = Signature(), self.machine.target
+        places = ([self._placements[value] for value in values] for values in (node.inputs, node.outputs))
+        read, written = ([Access(signature.position(p.buffer), p.strides) for p in each] for each in places)
+        first = 1 if operation.parts else 0
+        (*batch, queries, features), keys, values = (value.shape for value in node.inputs[first : first + 3])
+        sizes = tuple(batch), queries, keys[-2], features, values[-1]
+        block = target.lanes * min(2, ceil_divide(queries, target.lanes))
+        accesses, sums = (tuple(read[first:]), tuple(written)), min(16, target.registers * 3 // 4)
+        kernel = Attend(*sizes, operation.scale, *accesses, block, sums, read[0] if first else None, operation.parts)
+        self._launch(kernel, signature, [self._placements[value].buffer for value in node.outputs], 1)
+
     def _tiled(self, convolution: Convolution, x: Value, gradient: bool) -> Tiled:
-        schedule = self.scheduler(convolution, planned(x.shape, self._batch)[BATCH], gradient, self.machine)
+        problem = planned(x.shape, self._batch)[BATCH], gradient, self.machine
+        convolution = filling_vectors(convolution, *problem)
+        schedule = self.scheduler(convolution, *problem)
         return Tiled(convolution, schedule, self.machine.target.lanes)
 
     def _prologue(self, value: Value, signature: Signature, steps: Shape = (1, 1, 1)) -> Body:
@@ -247,6 +265,11 @@ class _Writer:
         arguments, tasks = tuple(signature.positions), shares * kernel.tasks(batch)
         launch = Launch(kernel, arguments, tuple(outputs), batch, tasks, self._backward, self._origins)
         self.instructions[self._backward].append(launch)
+
+
+def _from_live_taps(weight: Access, tiled: Tiled) -> Access:
+    pairs = zip(tiled.convolution.axes, weight.strides[DEPTH:], strict=True)
+    return weight._replace(offset=weight.offset + sum(axis.dropped * stride for axis, stride in pairs))
 
 
 def _signature(*buffers: Value) -> Signature:

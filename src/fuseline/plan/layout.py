@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from fuseline.ir.dtypes import INT16, UINT8
-from fuseline.ir.graph import Anchor, Graph, Reduce, View, WeightGradient
+from fuseline.ir.graph import Anchor, Convolve, Graph, Node, Reduce, View, WeightGradient
 from fuseline.ir.layout import channels_last, dense_strides, planned, round_up, significant
-from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Value
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, WIDTH, Value
+from fuseline.ir.tiling import describe_convolution
 from fuseline.perf.machine import Machine
+from fuseline.perf.schedule import filling_vectors
 from fuseline.plan.bodies import Placement
 from fuseline.plan.fusion import Group
 from fuseline.plan.simplify import feeding_prologues
@@ -20,7 +22,7 @@ class Layout:
     placements: Mapping[Value, Placement]
     """Of the fields that reach memory, and of no others."""
     walks: Mapping[Group, Walk]
-    """Of the groups that have no anchor."""
+    """Of the groups that have no anchor, or a planar one."""
 
 
 def choose_layout(graph: Graph, groups: list[Group], machine: Machine, numbers: Iterator[int]) -> Layout:
@@ -50,14 +52,24 @@ def choose_layout(graph: Graph, groups: list[Group], machine: Machine, numbers: 
             walk = choose_walk(planned(group.shape, graph.typical_batch), settled, machine)
             walks[group] = replace(walk, shape=group.shape)
         else:
+            if _is_planar(anchor, graph, machine):
+                walks[group] = Walk(anchor.output.shape, False, WIDTH)
             for value in anchor.outputs:
                 # An anchor's own result is not written at all while only its epilogue reads it.
                 is_stored = isinstance(anchor.operation, Anchor) and value in read
                 if is_stored or isinstance(anchor.operation, Reduce | WeightGradient):
-                    place(value, _along_channels(value))
+                    place(value, walks.get(group) or _along_channels(value))
         for value in group.stores:
             place(value, walks.get(group) or _along_channels(value))
     return Layout(placements, walks)
+
+
+def _is_planar(node: Node, graph: Graph, machine: Machine) -> bool:
+    if not isinstance(operation := node.operation, Convolve):
+        return False
+    source = planned(node.inputs[0].shape, graph.typical_batch)
+    convolution, _ = describe_convolution(source, node.output.shape, operation.window, operation.transposed)
+    return filling_vectors(convolution, source[BATCH], False, machine).planar
 
 
 def _along_channels(value: Value) -> Walk:

@@ -14,6 +14,8 @@ class Options(NamedTuple):
     machine: Machine
     winograd: bool
     force: bool
+    has_onednn: bool = True
+    """Whether PyTorch's convolutions use it, which they do not on macOS."""
 
 
 def options_for(machine: Machine, frozen: bool) -> Options:

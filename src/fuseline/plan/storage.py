@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from math import inf, prod
 
 from fuseline.ir.graph import Anchor, Concatenate, Convolve, Elementwise, Graph, Node, Pointwise, Reduce
-from fuseline.ir.layout import ceil_divide, planned
+from fuseline.ir.layout import ceil_divide, lies_in_planes, planned
 from fuseline.ir.terms import CHANNEL, DEPTH, Constant, Value
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import Work, instruction_count
+from fuseline.perf.work import TRANSPOSED_SHARE, Work, instruction_count
 from fuseline.plan.expressions import Expression, Expressions
 from fuseline.plan.sweeps import GPU_ROUNDS
 
@@ -60,6 +60,10 @@ def _is_candidate(graph: Graph, node: Node) -> bool:
         return False
     first, *others = graph.users[node.output]
     ends_chain = bool(first.staged) or isinstance(first.operation, Concatenate)
+    # A voxel's one number would be evaluated again for each vector of its user's channels.
+    shape = node.output.shape
+    spreads = isinstance(first.operation, Pointwise) and shape[CHANNEL] < first.output.shape[CHANNEL]
+    ends_chain |= spreads and max(shape[DEPTH:]) > 1
     return bool(others) or ends_chain or first.backward != node.backward
 
 
@@ -67,6 +71,11 @@ def _overlaps(node: Node) -> bool:
     """Whether neighbouring boxes of its kernel stage some of the same voxels."""
     window = getattr(node.operation, "window", None)
     return window is not None and any(map(int.__gt__, window.kernel, window.stride))
+
+
+def _reads_whole_rows(node: Node) -> bool:
+    window = getattr(node.operation, "window", None)
+    return window is None or (window.dilation[-1] == 1 and (window.kernel[-1] > 1 or window.stride[-1] == 1))
 
 
 class _Judge:
@@ -157,8 +166,10 @@ class _Judge:
         for leaf in leaves:
             elements = min(self._elements(leaf), self._elements(value))
             moved += leaf.stored_bytes * elements / leaf.elements
-            if leaf.strides and leaf.strides[CHANNEL] > 1 and any(user.staged for user in self.graph.users[value]):
-                gathered += elements
+            anchors = [user for user in self.graph.users[value] if user.staged]
+            if leaf.strides and leaf.strides[CHANNEL] > 1 and anchors:
+                is_turned = lies_in_planes(leaf.strides) and all(map(_reads_whole_rows, anchors))
+                gathered += elements * (TRANSPOSED_SHARE if is_turned else 1)
         return seconds(Work(memory_bytes=moved, converted_numbers=gathered), self.machine)
 
     def _elements(self, value: Value) -> int:

@@ -71,6 +71,10 @@ def recording() -> Iterator[list[Event]]:
         yield events
 
 
+def is_observed() -> bool:
+    return bool(_observers)
+
+
 def record(instruction: Instruction, seconds: float, tensors: Mapping[Value, Any]) -> None:
     for observer in tuple(_observers):
         observer(Event(instruction, seconds), tensors)

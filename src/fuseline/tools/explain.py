@@ -123,12 +123,13 @@ def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: 
     if isinstance(kernel, Tiled):
         gradient = isinstance(kernel, CorrelateGradient)
         convolution, tile = kernel.convolution, kernel.schedule.tile
-        algorithm = "depthwise" if convolution.channelwise else algorithm_name(tile)
+        algorithm = algorithm_name(tile, convolution.channelwise)
         ranking = rank_schedules(convolution, launch.batch, gradient, machine, options.winograd)
         if other := next((ranked for ranked in ranking if ranked.schedule.tile != tile), None):
             # What is fused in costs about the same under either.
             bare = seconds(convolution_work(convolution, launch.batch, gradient, kernel.schedule, machine), machine)
-            runner_up, runner_up_seconds = algorithm_name(other.schedule.tile), predicted + other.seconds - bare
+            runner_up = algorithm_name(other.schedule.tile, convolution.channelwise)
+            runner_up_seconds = predicted + other.seconds - bare
     layers = _layers(launch)
     bandwidth, compute = utilization([asked], measured, ceilings, machine.threads)
     return KernelReport(

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.grad import conv3d_weight
 
+from fuseline.frontends.pytorch.attention_operator import ATTENTION, ATTENTION_BACKWARD
 from fuseline.ir.kernels import (
     ANCHOR,
     Access,
     Apply,
+    Attend,
     Body,
     Correlate,
     CorrelateGradient,
@@ -78,10 +80,12 @@ class Replay:
                 axes = kernel.convolution.axes
                 x = self._operand(kernel.prologue, memory, launch.batch, [axis.inputs for axis in axes])
                 gradient = self._operand(kernel.gradient_prologue, memory, launch.batch, [a.outputs for a in axes])
-                shape = (kernel.convolution.output_channels, kernel.filters.input_channels, *kernel.filters.taps)
+                shape = (kernel.convolution.output_channels, *kernel.filters.weight_shape[2:])
                 padded = _padded(x, kernel.convolution)
                 geometry = _geometry(kernel.convolution)
                 self._plain[launch.arguments[0]] = conv3d_weight(padded, shape, gradient, **geometry)
+            case Attend():
+                yield from _attended(kernel, memory)
             case Pool():
                 yield from self._pooled(kernel, memory, launch.batch)
             case Remap():
@@ -157,14 +161,25 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((reach(tensor.shape, tensor.stride()),), (1,))
 
 
+def _attended(kernel: Attend, memory: list[Tensor]) -> Iterator[Pair]:
+    tensors = [memory[access.argument].as_strided(shape, access.strides) for access, shape in kernel.shapes()]
+    read, written = [each.double() for each in tensors[: -len(kernel.results)]], tensors[-len(kernel.results) :]
+    queries, keys, values, *addends = read[-len(kernel.operands) :]
+    if kernel.incoming is None:
+        yield written[0], ATTENTION(queries, keys, values, addends, kernel.scale)
+        return
+    expected = ATTENTION_BACKWARD(read[0], queries, keys, values, addends, kernel.scale, len(written) - 4)
+    yield from zip([written[0], written[1].sum(0), written[2].sum(0)], expected, strict=False)
+    if written[3:]:
+        yield written[3].sum((0, 1, 2)), expected[3].sum((0, 1, 2))
+
+
 def _weight(kernel: Pack | Unpack, memory: list[Tensor]) -> Tensor:
     filters, access = kernel.filters, kernel.weight
-    shape, strides = (
-        (filters.groups, filters.output_channels, filters.input_channels, *filters.taps),
-        (kernel.group_stride, *access.strides),
-    )
+    shape, strides = filters.weight_shape, (kernel.group_stride, *access.strides)
     flipped = [axis for axis, stride in enumerate(strides) if stride < 0]
-    return memory[access.argument].as_strided(shape, tuple(map(abs, strides))).flip(flipped).flatten(0, 1)
+    lowest = access.offset + sum((shape[axis] - 1) * strides[axis] for axis in flipped)
+    return memory[access.argument][lowest:].as_strided(shape, tuple(map(abs, strides))).flip(flipped).flatten(0, 1)
 
 
 def _padded(x: Tensor, convolution: Convolution, fill: float = 0) -> Tensor:
@@ -182,7 +197,7 @@ def _geometry(convolution: Convolution) -> dict[str, Any]:
     return {
         "stride": [axis.stride for axis in convolution.axes],
         "dilation": [axis.dilation for axis in convolution.axes],
-        "groups": convolution.input_channels if convolution.channelwise else convolution.groups,
+        "groups": convolution.input_channels if convolution.channelwise else convolution.groups * convolution.merged,
     }
 
 

@@ -29,6 +29,12 @@ NORMS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _never_planar(monkeypatch):
+    """That form is direct, and so keeps constants anyway."""
+    monkeypatch.setattr("fuseline.perf.schedule.MOST_PLANAR_CHANNELS", 0)
+
+
 def any_winograd(random=None):
     """Winograd wherever it applies: under any tile and box, or else the planner's box for the largest tile."""
 
@@ -138,10 +144,11 @@ def test_outputs_that_read_one_constant_are_equal_under_any_schedule(layers, dat
     [
         (lambda: nn.Conv3d(17, 7, 3, padding=1), (9, 14, 19)),
         (lambda: nn.Conv2d(3, 17, 7, 2, 3), (29, 38)),
+        (lambda: nn.Conv2d(5, 7, 3, 1, 2, 2), (21, 23)),
         (lambda: nn.ConvTranspose3d(7, 17, 3, 2, 1), (5, 9, 10)),
         (lambda: nn.Conv2d(14, 34, 3, padding=(2, 1), dilation=(2, 1), groups=2), (13, 21)),
     ],
-    ids=["padded", "stem", "transposed", "dilated and grouped"],
+    ids=["padded", "stem", "sub-grids", "transposed", "dilated and grouped"],
 )
 def test_common_layers_on_each_target(layer, extent, target):
     with on_target(target):
@@ -297,3 +304,11 @@ def test_a_number_that_is_not_finite_reaches_only_the_air_that_reads_it(number):
     finite = expected.isfinite()
     assert torch.equal(result.isfinite(), finite)
     assert_close(result[finite], expected[finite])
+
+
+@pytest.mark.parametrize("channels", [16, 19])
+def test_a_depthwise_winograd_layer_gives_a_constant_one_value(channels):
+    layer, x = nn.Conv3d(channels, channels, 7, groups=channels), constants(channels, 3).expand(1, -1, 14, 15, 9)
+    (result,) = compiled_results(layer, x.contiguous())
+    assert_close(result, in_float64(layer, x))
+    assert_uniform(result)

@@ -87,6 +87,63 @@ def test_groups_dilation_and_long_kernels(layers, grouping, data, random, target
     check(data.draw(cases(layers, [3, 5, 1, 7, 2], [1, 2, 3], [1, 1, 2, 3], grouping)), random, target)
 
 
+@pytest.mark.parametrize("groups", [1, pytest.param(7, marks=pytest.mark.slow)])
+@fewer_examples
+@given(random=strategies.randoms(use_true_random=False), target=targets)
+def test_sub_grids_of_any_length_with_masks_and_statistics(groups, random, target):
+    dilation, taps = ([random.choice(choices) for _ in range(3)] for choices in ([1, 2, 3, 5, 12], [3, 3, 2, 5]))
+    reach = [gap * (count - 1) for gap, count in zip(dilation, taps, strict=True)]
+    padding = [random.choice([each // 2, each // 2, each // 2 + 1, 0, each + 2]) for each in reach]
+    extent = [max(random.randint(2, 13), each - 2 * pad + 2) for each, pad in zip(reach, padding, strict=True)]
+    layer = nn.Conv3d(7, 7, taps, 1, padding, dilation, groups, bias=False)
+    norm = random.choice([nn.BatchNorm3d(7), nn.GroupNorm(1, 7)])
+    with on_target(target), any_schedule(random):
+        assert_matches_float64(randomized(nn.Sequential(nn.Tanh(), layer, norm, nn.ReLU())), torch.randn(2, 7, *extent))
+
+
+@fewer_examples
+@given(random=strategies.randoms(use_true_random=False), target=targets)
+def test_few_channels_run_along_the_width_between_any_neighbours(random, target):
+    thin, dilation = 3 if target == "neon" else random.choice([2, 5]), random.choice([1, 2, 5])
+    layers = [
+        nn.Conv3d(random.choice([1, 17]), thin, 1),
+        nn.ReLU(),
+        nn.Conv3d(thin, thin, 3, (1, 2, 1), dilation, dilation),
+    ]
+    layers += [random.choice([nn.BatchNorm3d(thin), nn.GroupNorm(1, thin)]), nn.ReLU()]
+    layers += [nn.Conv3d(thin, thin, 3, 1, 1), nn.ReLU(), nn.Conv3d(thin, 9, 2)]
+    x = torch.randn(2, layers[0].in_channels, 3, 7, random.choice([32, 45, 77]))
+    with on_target(target), any_schedule(random):
+        ran = assert_matches_float64(randomized(nn.Sequential(*layers)), x, check_strides=False)
+    assert any(kernel.convolution.planar for kernel in ran.kernels(Correlate))
+
+
+def test_dilated_layers_take_winograd_and_drop_the_taps_that_meet_only_padding():
+    layer = nn.Conv3d(32, 32, 3, padding=(18, 2, 4), dilation=(18, 2, 4))
+    for kernel in assert_matches_float64(layer, 100 + torch.randn(1, 32, 9, 31, 32)).kernels(Tiled):
+        assert kernel.filters.taps == (1, 3, 3) and max(kernel.schedule.tile) > 1
+
+
+@pytest.mark.parametrize("layers", [LAYERS, TRANSPOSED], ids=["ordinary", "transposed"])
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(1, 4, 24), (4, 1, 24), (3, 2, 10)])
+@settings(max_examples=1)
+@given(random=strategies.randoms())
+def test_small_groups_are_merged(layers, inputs, outputs, groups, random):
+    layer = layers[2](inputs * groups, outputs * groups, (1, 3), groups=groups)
+    with any_schedule(random):
+        ran = assert_matches_float64(layer, torch.randn(2, inputs * groups, 19, 21))
+    assert all(kernel.convolution.merged > 1 for kernel in ran.kernels(Tiled))
+
+
+@pytest.mark.parametrize(("taps", "stride", "tile"), [(7, 1, (3, 3, 1)), (5, 1, (1, 2, 1)), (5, 2, (4, 1, 1))], ids=str)
+@settings(max_examples=1)
+@given(random=strategies.randoms())
+def test_large_depthwise_windows_take_winograd(taps, stride, tile, random):
+    layer = nn.Conv3d(19, 19, taps, stride, taps // 2, groups=19)
+    with any_schedule(random, tile):
+        assert_matches_float64(layer, 100 + torch.randn(2, 19, 7, 10, 13))
+
+
 @pytest.mark.parametrize(("channels", "groups"), [(21, 3), (48, 3), (21, 21)])
 @settings(max_examples=2)
 @given(random=strategies.randoms())

@@ -21,7 +21,7 @@ def assemble(cases, cache):
     return compiled
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 def test_kernels_neither_spill_nor_move_less_than_16_bytes_at_a_time(target, tmp_path):
     kinds = ("float32 batch", "float16 batch", "bfloat16 group")
     cases = [f"{target} {kind} {layout} 8x32x96x96x96" for kind in kinds for layout in LAYOUTS]
@@ -36,6 +36,7 @@ def test_kernels_neither_spill_nor_move_less_than_16_bytes_at_a_time(target, tmp
             assert "contiguous" in case or not kernel["narrow_loads"], (case, kernel)
 
 
+@pytest.mark.slow
 def test_awkward_shapes_compile_too(tmp_path):
     shapes = ("batch 1x1x1x1x17", "batch 33x7x1x1x1", "group 3x40x5x1x19", "batch 64x2048x1x7x7")
     assemble([f"sm_90 float32 {shape.replace(' ', f' {layout} ')}" for shape in shapes for layout in LAYOUTS], tmp_path)

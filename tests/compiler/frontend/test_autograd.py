@@ -283,7 +283,7 @@ def test_linear_algebra_leaves_the_convolutions_to_our_kernels(invert):
         return output, gradients(model)
 
     ran = assert_same_use(Function(forward, layers=smooth()), use)
-    assert len(ran.kernels(CorrelateGradient)) == 2 and "aten.convolution" not in ran.fallbacks
+    assert len(ran.kernels(CorrelateGradient)) == 3 and "aten.convolution" not in ran.fallbacks
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -43,7 +43,7 @@ def test_a_float_argument_that_varies():
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
 def test_operators_without_kernels_fall_back_between_ours(layout):
     layers = block(), nn.Softplus(), nn.Conv2d(8, 4, 1), nn.AdaptiveMaxPool2d(3)
-    fallbacks = ["softplus", "softplus_backward", "adaptive_max_pool2d", "adaptive_max_pool2d_backward"]
+    fallbacks = ["softplus", "softplus_backward"]
     ran = assert_matches_float64(
         nn.Sequential(*layers), layout(torch.randn(2, 3, 8, 10)), fallbacks=[f"aten.{f}" for f in fallbacks]
     )
@@ -72,9 +72,10 @@ def test_a_graph_whose_shapes_depend_on_the_data_is_left_to_pytorch():
     assert list(Ran(events).fallbacks) == ["graph"]
 
 
-def test_dropout_draws_eagers_numbers_once():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout(), nn.Conv2d(8, 2, 1))
-    x, results = torch.randn(2, 3, 8, 8), []
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+def test_dropout_draws_eagers_numbers_once(layout):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout(), nn.Conv2d(8, 2, 1), nn.Linear(6, 7), nn.Dropout(0.1))
+    x, results = layout(torch.randn(2, 3, 8, 8)), []
     for runner in (model, fuseline.compile(copy.deepcopy(model))):
         torch.manual_seed(1)
         results.append((*torch.autograd.grad(runner(x).square().sum(), runner.parameters()), torch.rand(1)))

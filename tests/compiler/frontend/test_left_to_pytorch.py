@@ -4,9 +4,12 @@ from support import (
     Function,
     Ran,
 )
+from torch import nn
 from torch.nn import functional
 
 import fuseline
+from fuseline.frontends.pytorch import calls
+from fuseline.frontends.pytorch.lowering import Lowering
 from fuseline.runtime.runner import recording
 
 
@@ -42,3 +45,16 @@ def test_rare_forms_are_left_to_pytorch(layer, operator):
 @pytest.mark.without_kernels
 def test_repeating_channels_zero_times_gives_an_empty_tensor():
     assert fuseline.compile(Function(lambda _, x: x.repeat(1, 0, 1)))(torch.randn(2, 3, 4)).shape == (2, 0, 4)
+
+
+@pytest.mark.without_kernels
+def test_a_layer_that_would_gain_nothing_is_left_whole_and_passes_the_tracer_by(unforced, monkeypatch):
+    layer, x = nn.Conv2d(1, 1, 1).eval(), torch.randn(8, 1, 512, 512)
+    monkeypatch.setattr(Lowering, "eager_seconds", lambda _: 0.0)
+    with torch.no_grad():
+        expected = layer(x)
+        with recording() as events:
+            first = fuseline.compile(layer)(x)
+        monkeypatch.delattr(calls, "_traced")
+        assert torch.equal(first, expected) and torch.equal(layer(x), expected)
+    assert Ran(events).fallbacks == {"graph": "PyTorch is predicted to be as fast on all of it"}

@@ -11,14 +11,14 @@ monai = import_monai()
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-@pytest.mark.parametrize("kind", ["GradCAM", "GradCAMpp"])
+@pytest.mark.parametrize("kind", ["GradCAM", pytest.param("GradCAMpp", marks=pytest.mark.slow)])
 def test_grad_cam(kind):
     def use(model, random):
         camera = getattr(monai.visualize, kind)(model, "features.denseblock1.denselayer2.layers.conv2")
         return [camera.compute_map(random(1, 1, 24, 24, 24), class_idx=index) for index in (0, 1)]
 
     model = monai.networks.nets.DenseNet(3, 1, 2, 8, 4, (2, 1), act="elu").eval()
-    assert len(assert_same_use(model, use).kernels(CorrelateGradient)) == 2 * 8
+    assert len(assert_same_use(model, use).kernels(CorrelateGradient)) == 2 * 9
 
 
 def test_a_wgan_gp_step():

@@ -23,10 +23,11 @@ FUNCTIONAL = """
     adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
     interpolate:nearest interpolate:nearest-exact interpolate:linear interpolate:bilinear interpolate:trilinear
     interpolate:area pad:constant pad:reflect pad:replicate pad:replicate_negative cross_entropy nll_loss
+    linear layer_norm rms_norm
 """
 OTHERS = """
     add sub rsub mul div:no_rounding_mode neg sqrt rsqrt reciprocal exp log abs maximum minimum square
-    sigmoid tanh softmax log_softmax sum mean cat repeat clone constant_pad_nd addcmul
+    sigmoid tanh softmax log_softmax sum mean cat repeat clone constant_pad_nd addcmul mm addmm native_layer_norm
 """
 OPERATORS = [*(f"nn.functional.{name}" for name in FUNCTIONAL.split()), *OTHERS.split()]
 

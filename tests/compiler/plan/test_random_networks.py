@@ -9,6 +9,11 @@ from torch import nn
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
 
 
+class ChannelsLast(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
 class RandomNetwork(nn.Module):
     """Each step reads one or two earlier fields, all of the same extent."""
 
@@ -29,6 +34,9 @@ class RandomNetwork(nn.Module):
                     (nn.Sequential(nn.InstanceNorm2d(width, affine=True), nn.LeakyReLU(inplace=True)), width),
                     (nn.BatchNorm2d(width).eval(), width),
                     (nn.LeakyReLU(0.3), width),
+                    (nn.Sequential(nn.Conv2d(width, new, 3, padding=5, dilation=5), nn.BatchNorm2d(new)), new),
+                    (nn.Sequential(nn.Conv2d(width, 2 * width, 1, groups=width), nn.Conv2d(2 * width, new, 1)), new),
+                    (ChannelsLast(nn.Linear(width, 9), nn.LayerNorm(9), nn.GELU(), nn.Linear(9, new)), new),
                     (nn.Sequential(nn.Conv2d(width, width, 5, 1, 4, 2, groups=width), nn.SiLU()), width),
                     (nn.Sequential(nn.AvgPool2d(2), nn.GELU(), nn.Upsample(scale_factor=2, mode="bilinear")), width),
                     (nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(width, new, 3), nn.Tanh()), new),

@@ -1,21 +1,27 @@
 """Evaluates a prologue or an epilogue over a box. Every kernel reads and writes its fields through this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import gcd
+from typing import NamedTuple, cast
 
 from fuseline.codegen.cpu.code import FLOAT, Index, Register, Type, dot
 from fuseline.codegen.cpu.functions import apply
+from fuseline.codegen.cpu.grids import count_voxels, each_voxel, first_voxel
 from fuseline.codegen.cpu.series import Member, Series, series_of
 from fuseline.codegen.cpu.statistics import Accumulator, Parts
 from fuseline.codegen.cpu.task import Task
+from fuseline.codegen.cpu.transposing import Squares
+from fuseline.ir.grids import Grids
 from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load
-from fuseline.ir.layout import LINE_FLOATS, ceil_divide
-from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Shape
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide, lies_in_planes
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Function, Shape
 
 # How often a step's value changes, which is how deep in the loops it is computed.
 PER_CHANNEL, PER_SAMPLE, PER_VOXEL = range(3)
+LONG_FUNCTIONS = Function.EXP, Function.LOG, Function.DIVIDE
 HALF_BITS = Type("i16")
 
 
@@ -35,11 +41,15 @@ class Box:
     """In how many places each row is walked at once."""
     short_rows: bool = False
     """Whether a row may be summed in float32, which is several times quicker than float64."""
+    has_halo: bool = False
+    """If so, its rows need not start at a multiple of a vector."""
+    grids: Sequence[Grids | None] = (None, None, None)
+    """Along depth, height and width. Where they are set, the range is one of their places."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """The anchor's side of a body: scratch memory, addressed with the field's own coordinates."""
+    """The anchor's side of a body: scratch memory, addressed with the box's coordinates."""
 
     pointer: Register
     strides: Shape
@@ -53,6 +63,18 @@ def emit_body(
     for series in series_of(body):
         with series.each(task) as member:
             _SegmentWriter(task, series, member, box, vector_axis, stage, parts).emit()
+
+
+class _Position(NamedTuple):
+    in_field: Sequence[Index]
+    in_stage: Sequence[Index]
+    squares: Mapping[Access, Register] = {}
+    """Where its vector is, of the fields that are transposed."""
+
+
+def _position(sample: Index, channel: Index, voxel: Sequence[tuple[Index, Index]]) -> _Position:
+    in_field, in_stage = zip(*voxel, strict=True)
+    return _Position((sample, channel, *in_field), (sample, channel, *in_stage))
 
 
 @dataclass
@@ -82,7 +104,11 @@ class _SegmentWriter:
         for access in segment.accesses:
             if access.argument == ANCHOR:
                 assert stage is not None
-                self.sources[access] = task.offset(stage.pointer, member.start), stage.strides, 0
+                self.sources[access] = (
+                    task.offset(stage.pointer, member.start * stage.strides[CHANNEL]),
+                    stage.strides,
+                    0,
+                )
             else:
                 pointer, offset = member.places[access]
                 self.sources[access] = pointer, access.strides, offset
@@ -96,11 +122,14 @@ class _SegmentWriter:
                 self.levels.append(max((self.levels[operand] for operand in operands), default=PER_CHANNEL))
         # A block boundary inside a segment that starts off the vector grid shifts the lanes.
         block = box.channel_block
-        self.on_grid = vector_axis == WIDTH or block is None or gcd(series.grain, block) % task.lanes == 0
+        fits_block = block is None or gcd(series.grain, block) % task.lanes == 0
+        self.on_grid = not box.has_halo if vector_axis == WIDTH else fits_block
         # On a Zen 3, masked stores were a fifth of an RGB stem. The next segment writes over what spills into it.
         self.stages_whole_vectors = (
             stage is not None and stage.whole_vectors and self.on_grid and series.grain % task.lanes == 0
         )
+        self._channel_stop: Index | None = None
+        """Set if the last vector may be ragged."""
 
     def emit(self) -> None:
         task, box, segment = self.task, self.box, self.segment
@@ -108,6 +137,7 @@ class _SegmentWriter:
         stop = task.minimum(box.stops[CHANNEL], self.member.stop)
         width, unroll = (task.lanes, self._unroll()) if self.vector_axis == CHANNEL else (1, 1)
         ragged = width > 1 and not (self.on_grid and (segment.stop - segment.start) % width == 0)
+        self._channel_stop = stop if ragged else None
         with task.loop(start, stop, width * unroll) as first:
             channels = [first + index * width for index in range(unroll)]
             columns = [_Column(c, task.lanes_below(stop - c) if ragged else None, {}, {}) for c in channels]
@@ -134,38 +164,89 @@ class _SegmentWriter:
 
     def _voxels(self, sample: Index, columns: list[_Column]) -> None:
         task, box = self.task, self.box
-        with task.loop(box.starts[2], box.stops[2]) as depth, task.loop(box.starts[3], box.stops[3]) as height:
-            with self._row() as width:
-                self._voxel(columns, [(sample, column.channel, depth, height, width) for column in columns])
+        with (
+            each_voxel(task, box.grids[0], box.starts[2], box.stops[2]) as depth,
+            each_voxel(task, box.grids[1], box.starts[3], box.stops[3]) as height,
+        ):
+
+            def positions(width: tuple[Index, Index]) -> list[_Position]:
+                return [_position(sample, column.channel, (depth, height, width)) for column in columns]
+
+            if planar := list(filter(self._is_transposed, self.sources)):
+                self._transposed_row(columns, planar, positions)
+            else:
+                with self._row() as width:
+                    self._voxel(columns, positions(width))
             for column in columns:
                 for accumulator in column.accumulators.values():
                     accumulator.end_row()
 
-    def _voxel(self, columns: list[_Column], positions: Sequence[Sequence[Index]]) -> None:
-        tail = self._width_mask(positions[0][WIDTH])
+    def _is_transposed(self, access: Access) -> bool:
+        is_plain = access.argument != ANCHOR and not (access.packed or access.half or self.box.grids[-1])
+        return is_plain and self.vector_axis == CHANNEL and lies_in_planes(access.strides)
+
+    def _transposed_row(
+        self, columns: list[_Column], planar: list[Access], positions: Callable[[tuple[Index, Index]], list[_Position]]
+    ) -> None:
+        task, segment, stop = self.task, self.segment, self.box.stops[WIDTH]
+        squares = {a: Squares(task, len(columns), segment.stop - segment.start, a.strides[CHANNEL]) for a in planar}
+        written = {store.access for store in segment.stores}
+        read = {step.access for step in segment.steps if isinstance(step, Load)}
+        channels = None if self._channel_stop is None else self._channel_stop - columns[0].channel
+        with task.loop(self.box.starts[WIDTH], stop, task.lanes) as first:
+            count = task.minimum(stop - first, task.lanes)
+
+            def place(access: Access) -> tuple[Register, Index | None, Index, int]:
+                pointer, element, _ = self._locate(access, positions((first, first))[0])
+                ahead = dot(self.box.ahead[:WIDTH], access.strides[:WIDTH]) or 4 * LINE_FLOATS
+                return task.offset(pointer, element), channels, count, cast(int, ahead)
+
+            for access in filter(read.__contains__, planar):
+                squares[access].read(*place(access))
+            with task.loop(0, count) as index:
+                voxels = enumerate(positions((first + index, first + index)))
+                self._voxel(
+                    columns,
+                    [
+                        voxel._replace(squares={a: squares[a].at(column, index) for a in planar})
+                        for column, voxel in voxels
+                    ],
+                )
+            for access in filter(written.__contains__, planar):
+                squares[access].write(*place(access))
+
+    def _voxel(self, columns: list[_Column], positions: Sequence[_Position]) -> None:
+        tail = self._width_mask(positions[0].in_field[WIDTH])
         for position in positions[:: max(1, LINE_FLOATS // self.task.lanes)]:
             self._prefetch(position)
-        for column, position in zip(columns, positions, strict=True):
-            mask = column.mask if tail is None else tail
-            self._evaluate(column.values, PER_VOXEL, position, mask)
+        places = [(each, at, each.mask if tail is None else tail) for each, at in zip(columns, positions, strict=True)]
+        evaluations = [partial(self._evaluate, each.values, PER_VOXEL, at, mask) for each, at, mask in places]
+        if is_long := any(isinstance(step, Apply) and step.function in LONG_FUNCTIONS for step in self.segment.steps):
+            self.task.interleave(evaluations)
+        for evaluate, (column, position, mask) in zip(evaluations, places, strict=True):
+            if not is_long:
+                evaluate()
             for store in self.segment.stores:
                 self._store(column.values[store.step], store.access, position, mask)
             for index, accumulator in column.accumulators.items():
                 accumulator.add(column.values[self.segment.accumulations[index].step], tail)
 
     @contextmanager
-    def _row(self) -> Iterator[Index]:
+    def _row(self) -> Iterator[tuple[Index, Index]]:
         task, start, stop, streams = self.task, self.box.starts[WIDTH], self.box.stops[WIDTH], self.box.streams
         step = task.lanes if self.vector_axis == WIDTH else 1
-        if streams == 1:
+        if grids := self.box.grids[-1]:
+            with each_voxel(task, grids, start, stop) as voxel:
+                yield voxel
+        elif streams == 1:
             with task.loop(start, stop, step) as width:
-                yield width
+                yield width, width
         else:
             piece = (stop - start + (streams * step - 1)) // (streams * step) * step
             with task.loop(start, start + piece, step) as first, task.loop(first, stop, piece) as width:
-                yield width
+                yield width, width
 
-    def _prefetch(self, position: Sequence[Index]) -> None:
+    def _prefetch(self, position: _Position) -> None:
         for access in self.sources:
             if access.argument != ANCHOR and not access.packed and not self._bypasses_cache(access):
                 pointer, element, stride = self._locate(access, position)
@@ -193,15 +274,16 @@ class _SegmentWriter:
             return None
         return self.task.lanes_below(self.box.stops[WIDTH] - width)
 
-    def _first_voxel(self, sample: Index, column: _Column) -> tuple[Index, ...]:
-        return (sample, column.channel, *self.box.starts[DEPTH:])
+    def _first_voxel(self, sample: Index, column: _Column) -> _Position:
+        starts = zip(self.box.grids, self.box.starts[DEPTH:], strict=True)
+        return _position(sample, column.channel, [first_voxel(self.task, *each) for each in starts])
 
     def _begin(self, column: _Column, sample: Index, per_sample: bool) -> None:
         for index, accumulation in enumerate(self.segment.accumulations):
             if accumulation.per_sample == per_sample:
                 # LLVM drops all of this but the steps that lead to a pivot, if the statistic wants one.
                 values, position = dict(column.values), self._first_voxel(sample, column)
-                tail = self._width_mask(position[WIDTH])
+                tail = self._width_mask(position.in_field[WIDTH])
                 for level in (PER_SAMPLE, PER_VOXEL):
                     self._evaluate(values, level, position, column.mask if tail is None else tail)
                 first = values[accumulation.step]
@@ -216,12 +298,11 @@ class _SegmentWriter:
                     assert self.parts is not None
                     count: Index = 1
                     for axis in range(DEPTH, RANK) if per_sample else (BATCH, *range(DEPTH, RANK)):
-                        count = count * (self.box.stops[axis] - self.box.starts[axis])
+                        grids = self.box.grids[axis - DEPTH] if axis >= DEPTH else None
+                        count = count * count_voxels(self.task, grids, self.box.starts[axis], self.box.stops[axis])
                     accumulator.write(self.parts, sample, column.channel, count, column.mask)
 
-    def _evaluate(
-        self, values: dict[int, Register], level: int, position: Sequence[Index], mask: Register | None
-    ) -> None:
+    def _evaluate(self, values: dict[int, Register], level: int, position: _Position, mask: Register | None) -> None:
         for index, step in enumerate(self.segment.steps):
             if self.levels[index] != level:
                 continue
@@ -232,14 +313,17 @@ class _SegmentWriter:
             else:
                 values[index] = apply(self.task, step.function, *(values[operand] for operand in step.operands))
 
-    def _locate(self, access: Access, position: Sequence[Index]) -> tuple[Register, Index, int]:
+    def _locate(self, access: Access, position: _Position) -> tuple[Register, Index, int]:
         """The base pointer, the first lane's element, and the distance between lanes."""
         pointer, strides, offset = self.sources[access]
-        element = dot(position, strides) + (offset - self.member.start * strides[CHANNEL])
+        coordinates = position.in_stage if access.argument == ANCHOR else position.in_field
+        element = dot(coordinates, strides) + (offset - self.member.start * strides[CHANNEL])
         return pointer, element, strides[self.vector_axis]
 
-    def _load(self, access: Access, position: Sequence[Index], mask: Register | None) -> Register:
+    def _load(self, access: Access, position: _Position, mask: Register | None) -> Register:
         task = self.task
+        if (square := position.squares.get(access)) is not None:
+            return task.load(task.vector, square)
         pointer, element, stride = self._locate(access, position)
         if access.packed:
             return self._load_bits(access, pointer, element, stride, mask)
@@ -266,10 +350,12 @@ class _SegmentWriter:
         words = task.load(task.vector.of(word.element), task.offset(pointer, elements // lanes, word), mask)
         return task.convert("trunc", words >> task.convert("trunc", elements % lanes, words.type), bits)
 
-    def _store(self, value: Register, access: Access, position: Sequence[Index], mask: Register | None) -> None:
+    def _store(self, value: Register, access: Access, position: _Position, mask: Register | None) -> None:
         task = self.task
         pointer, element, stride = self._locate(access, position)
-        if access.packed:
+        if (square := position.squares.get(access)) is not None:
+            task.store(value, square)
+        elif access.packed:
             word = _word(task.lanes)
             bits = task.convert("zext", task.convert("bitcast", value, Type(f"i{task.lanes}")), word)
             task.store(bits, task.offset(pointer, element // task.lanes, word))

@@ -1,18 +1,20 @@
 """Windows that keep to their own channel: depthwise convolution, its weight gradient, and max pooling.
 
 They stage their boxes as the dense convolutions do. In place of a matrix product, a vector of channels goes through
-a *run* of cells along the width, whose results stay in registers.
+a *run* of cells along the width, whose results stay in registers. Depth and height may be Winograd axes.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
 from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, Variable, dot, unravel
-from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
+from fuseline.codegen.cpu.flat_outputs import equal_where_flat
+from fuseline.codegen.cpu.flat_windows import FlatWindows
+from fuseline.codegen.cpu.lookahead import Lookahead
 from fuseline.codegen.cpu.staging import (
     Channels,
     Place,
@@ -20,6 +22,7 @@ from fuseline.codegen.cpu.staging import (
     add_to_share,
     channel_block,
     each_box_of_share,
+    each_live_row,
     each_tap,
     locate_box,
     make_sides,
@@ -27,6 +30,7 @@ from fuseline.codegen.cpu.staging import (
 )
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
+from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Pool, Tiled
 from fuseline.ir.layout import ceil_divide, dense_strides
 
@@ -40,6 +44,9 @@ class _Run:
 
     task: Task
     kernel: Tiled
+    place: Place
+    position: Index
+    """In the Winograd tile."""
     channel: Index
     """Within the task's block."""
     cell: list[Index]
@@ -53,12 +60,13 @@ class _Run:
     def taps(self) -> Iterator[list[tuple[list[Index], Callable[[Side, int], Register]]]]:
         """Loops over depth and height. It yields the taps along the width, each with what a cell meets there."""
         task, (*outer, width) = self.task, self.kernel.cuts
-        with each_tap(task, outer, self.phases) as (taps, places):
+        tile = None if self.kernel.convolution.pooling else self.place.tile_at(self.cell, self.kernel.schedule.rows)
+        with each_tap(task, outer, self.phases, tile) as (taps, places):
 
             @cache
             def row(side: Side) -> Register:
                 corner = dot(self.cell, side.cell_strides) + dot(places, side.slot_layout.strides[1:-1])
-                return task.offset(side.slots, corner + self.channel)
+                return _slots(side, corner + self.channel, self.position)
 
             # Neighbouring cells share their loads.
             @cache
@@ -72,20 +80,21 @@ class _Run:
 
     def store(self, side: Side, results: list[Variable]) -> None:
         corner = dot(self.cell, side.cell_strides) + dot([*self.phases, self.width_phase], side.slot_layout.strides[1:])
-        pointer = self.task.offset(side.slots, corner + self.channel)
+        pointer = _slots(side, corner + self.channel, self.position)
         for cell, result in enumerate(results):
             self.task.store(result.get(), self.task.offset(pointer, cell * side.cell_strides[-1]))
 
 
 def _each_run(task: Task, kernel: Tiled, place: Place, channels: Channels, emit: Callable[[_Run], None]) -> None:
-    *spreads, width_spread = (axis.axis.spread for axis in kernel.cuts)
+    *spreads, width_spread = (axis.phases for axis in kernel.cuts)
     with (
+        task.loop(0, math.prod(kernel.filters.points)) as position,
         task.loops(place.cells, kernel.schedule.rows) as cell,
         task.loop(0, channels.count, task.lanes) as channel,
         task.loops(spreads) as phases,
     ):
         for width_phase in range(width_spread):
-            emit(_Run(task, kernel, channel, cell, phases, width_phase))
+            emit(_Run(task, kernel, place, position, channel, cell, phases, width_phase))
 
 
 def _locate(task: Task, kernel: Tiled, index: Index) -> tuple[Place, Channels, Parts]:
@@ -96,9 +105,13 @@ def _locate(task: Task, kernel: Tiled, index: Index) -> tuple[Place, Channels, P
     return place, channel_block(task, block, kernel.schedule.output_block, channels), parts
 
 
-def _weight_offset(kernel: Tiled, channel: Index, taps: list[Index]) -> Index:
-    tile_stride, _, *tap_strides, _, _ = kernel.filters.strides
-    return channel // kernel.lanes * tile_stride + dot(taps, tap_strides)
+def _slots(side: Side, offset: Index, position: Index) -> Register:
+    """A side has several positions or several vectors of channels, but never both."""
+    return side.task.offset(side.slots, offset + position * side.task.lanes)
+
+
+def _weight_offset(kernel: Tiled, channel: Index, position: Index, taps: list[Index]) -> Index:
+    return dot([channel // kernel.lanes, position, *taps], kernel.filters.strides[:-2])
 
 
 def generate_depthwise(task: Task, kernel: Correlate) -> None:
@@ -118,17 +131,23 @@ def generate_depthwise(task: Task, kernel: Correlate) -> None:
         sums = run.variables(0)
         with run.taps() as row:
             lookahead.take_turn()
-            loaded = [
-                task.load(task.vector, task.offset(weights, _weight_offset(kernel, channels.start + run.channel, taps)))
-                for taps, _ in row
-            ]
+            offsets = (_weight_offset(kernel, channels.start + run.channel, run.position, taps) for taps, _ in row)
+            loaded = [task.load(task.vector, task.offset(weights, offset)) for offset in offsets]
             for cell, total in enumerate(sums):
                 for weight, (_, meets) in zip(loaded, row, strict=True):
                     total.set(task.multiply_add(meets(inputs, cell), weight, total.get()))
         run.store(outputs, sums)
 
     inputs.load(kernel.prologue, place, channels)
-    _each_run(task, kernel, place, channels, convolve)
+    if inputs.transformed:
+        windows = FlatWindows(task, inputs, outputs, place, task.lanes, channels.count)
+        own = task.offset(weights, _weight_offset(kernel, channels.start, 0, [0, 0, 0]))
+        with equal_where_flat(task, kernel, windows, own, channels):
+            inputs.transform(input_matrices(kernel), place, channels, to_slots=True)
+            _each_run(task, kernel, place, channels, convolve)
+            outputs.transform(output_matrices(kernel), place, channels, to_slots=False)
+    else:
+        _each_run(task, kernel, place, channels, convolve)
     outputs.run(kernel.epilogue, place, channels, parts)
 
 
@@ -136,28 +155,47 @@ def generate_depthwise_gradient(task: Task, kernel: CorrelateGradient) -> None:
     inputs, outputs = make_sides(task, kernel, gradient=True)
     share, block = unravel(task.index, [kernel.output_blocks])
     channels = channel_block(task, block, kernel.schedule.output_block, kernel.convolution.output_channels)
-    sums, taps = task.offset(task.argument(0), share * kernel.filters.elements), kernel.filters.taps
+    sums, taps = task.offset(task.argument(0), share * kernel.filters.elements), kernel.filters.direct_taps
     strides = [s * axis.axis.dilation for s, axis in zip(inputs.slot_layout.strides[1:], kernel.cuts, strict=True)]
     fitting = (sizes for sizes in product(*map(_divisors, taps)) if math.prod(sizes) <= MOST_SUMS)
-    together = max(fitting, key=math.prod)
+    together, run = max(fitting, key=lambda sizes: (sizes[-1], math.prod(sizes))), kernel.schedule.rows[-1]
     with each_box_of_share(task, kernel, share) as (number, has_sums):
+        # Whole runs are staged, with zeros for what lies beyond the field.
         place = locate_box(task, kernel, number)
+        place = replace(place, cells=[*place.cells[:-1], length := (place.cells[-1] + (run - 1)) // run * run])
         inputs.load(kernel.prologue, place, channels)
+        inputs.transform(input_matrices(kernel), place, channels, to_slots=True)
         outputs.load(kernel.gradient_prologue, place, channels)
+        outputs.transform(gradient_matrices(kernel), place, channels, to_slots=True)
         upcoming = next_box_of_share(task, kernel, number, (inputs, channels), (outputs, channels))
         passes = ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(taps) // math.prod(together)
-        lookahead = Lookahead(task, kernel, upcoming, passes * turns_in(kernel.schedule.box))
-        with task.loop(0, channels.count, task.lanes) as channel, task.loops(taps, together) as first:
+        lookahead = Lookahead(task, kernel, upcoming, passes * math.prod(kernel.schedule.box) // run)
+        with (
+            task.loop(0, math.prod(kernel.filters.points)) as position,
+            task.loop(0, channels.count, task.lanes) as channel,
+            task.loops(taps, together) as first,
+        ):
             totals = {tap: task.variable(task.vector, 0) for tap in product(*map(range, together))}
-            with lookahead.each_cell(place.cells) as cell:
-                gradient = task.load(task.vector, task.offset(outputs.slots, dot(cell, outputs.cell_strides) + channel))
-                source = task.offset(inputs.slots, dot(cell, inputs.cell_strides) + dot(first, strides) + channel)
-                for tap, total in totals.items():
-                    number = task.load(task.vector, task.offset(source, dot(tap, strides)))
-                    total.set(task.multiply_add(number, gradient, total.get()))
-            corner = task.offset(sums, _weight_offset(kernel, channels.start + channel, first))
-            finished = [(t.get(), task.offset(corner, _weight_offset(kernel, 0, [*tap]))) for tap, t in totals.items()]
-            add_to_share(task, finished, has_sums)
+            with each_live_row(task, kernel, place, first, together) as (row, *_), task.loop(0, length, run) as start:
+                lookahead.take_turn()
+                left = dot([*row, start], inputs.cell_strides) + dot(first, strides) + channel
+                right = dot([*row, start], outputs.cell_strides) + channel
+                # Neighbouring cells share their loads.
+                source, gradient = (
+                    _loads(task, _slots(inputs, left, position)),
+                    _loads(task, _slots(outputs, right, position)),
+                )
+                for cell, (tap, total) in product(range(run), totals.items()):
+                    met = source(cell * inputs.cell_strides[-1] + dot(tap, strides))
+                    total.set(task.multiply_add(met, gradient(cell * outputs.cell_strides[-1]), total.get()))
+            corner = task.offset(sums, _weight_offset(kernel, channels.start + channel, position, first))
+            places = (task.offset(corner, _weight_offset(kernel, 0, 0, [*tap])) for tap in totals)
+            add_to_share(task, [(total.get(), at) for total, at in zip(totals.values(), places, strict=True)], has_sums)
+
+
+def _loads(task: Task, pointer: Register) -> Callable[[Index], Register]:
+    """Each vector is loaded once, when it is first needed."""
+    return cache(lambda offset: task.load(task.vector, task.offset(pointer, offset)))
 
 
 def _divisors(number: int) -> list[int]:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count, zip_longest
 
 import numpy
 
@@ -85,6 +85,10 @@ class Register:
     def __neg__(self) -> "Register":
         return self.code.assign(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
+    def __invert__(self) -> "Register":
+        """Of a condition."""
+        return self.code.arithmetic("xor", self, 1)
+
     def __lt__(self, other: "Register | float") -> "Register":
         return self.code.compare("lt", self, other)
 
@@ -138,6 +142,19 @@ class Code:
 
     def emit(self, line: str) -> None:
         self._lines.append(line)
+
+    def interleave(self, writers: Sequence[Callable[[], object]]) -> None:
+        """Has pieces of straight-line code, none of which needs another, take turns line by line.
+
+        A core looks only so far ahead, and would else wait on each link of one long chain.
+        """
+        before, pieces = self._lines, list[list[str]]()
+        for write in writers:
+            self._lines = []
+            pieces.append(self._lines)
+            write()
+        self._lines = before
+        before += filter(None, chain.from_iterable(zip_longest(*pieces)))
 
     def assign(self, result: Type, expression: str) -> Register:
         register = Register(self, result, f"%r{next(self._numbers)}")

@@ -5,7 +5,6 @@ position of the transformed tile. Direct axes keep their taps inside that produc
 is the case with one position and no transforms.
 """
 
-from collections.abc import Callable
 from math import prod
 
 from fuseline.codegen.cpu.code import Index, Register, dot, unravel
@@ -20,6 +19,7 @@ from fuseline.codegen.cpu.staging import (
     add_to_share,
     channel_block,
     each_box_of_share,
+    each_live_row,
     each_tap,
     locate_box,
     make_sides,
@@ -27,8 +27,8 @@ from fuseline.codegen.cpu.staging import (
 )
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
-from fuseline.codegen.cpu.winograd import Matrix, Transforms, transforms, transpose
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Filters, Tiled
+from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Filters
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide
 
 # Input channels in one iteration of the innermost loop.
@@ -62,9 +62,9 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
         windows = FlatWindows(task, inputs, outputs, place, filters.input_channels)
         weights = task.offset(task.argument(0), _column_tile(filters, results, 0) * filters.strides[0])
         with equal_where_flat(task, kernel, windows, weights, results):
-            inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
+            inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
             _correlate(task, kernel, inputs, outputs, place, results, lookahead)
-            outputs.transform(_matrices(kernel, lambda t: t.output), place, results, to_slots=False)
+            outputs.transform(output_matrices(kernel), place, results, to_slots=False)
     else:
         _correlate(task, kernel, inputs, outputs, place, results, lookahead)
     parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
@@ -92,7 +92,10 @@ def _correlate(
         with task.loops(place.cells, schedule.rows) as cell:
             rows = grid_offsets(schedule.rows, inputs.cell_strides)
             tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [lanes]))
-            with each_tap(task, kernel.cuts[:looped], phases[:looped]) as (taps, places):
+            with each_tap(task, kernel.cuts[:looped], phases[:looped], place.tile_at(cell, schedule.rows)) as (
+                taps,
+                places,
+            ):
                 left = task.offset(source, dot(cell, inputs.cell_strides) + dot(places, source_strides[:looped]))
                 right = task.offset(weights, dot(taps, tap_strides[:looped]))
                 for tap, met in kernel.cuts[-1].phase_taps(0) if looped < len(kernel.cuts) else [(0, 0)]:
@@ -145,9 +148,9 @@ def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
     with each_box_of_share(task, kernel, share) as (number, has_sums):
         place = locate_box(task, kernel, number)
         inputs.load(kernel.prologue, place, sources)
-        inputs.transform(_matrices(kernel, lambda t: t.input), place, sources, to_slots=True)
+        inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
         outputs.load(kernel.gradient_prologue, place, results)
-        outputs.transform(_matrices(kernel, lambda t: transpose(t.output)), place, results, to_slots=True)
+        outputs.transform(gradient_matrices(kernel), place, results, to_slots=True)
         upcoming = next_box_of_share(task, kernel, number, (inputs, sources), (outputs, results))
         tiles = prod(map(ceil_divide, (*filters.direct_taps, schedule.input_block), schedule.rows))
         tiles *= ceil_divide(schedule.output_block, filters.columns)
@@ -189,13 +192,13 @@ def _sum_cells(
         for row in rows:
             for offset in range(0, filters.columns, LINE_FLOATS):
                 task.prefetch(task.offset(destination, row + offset), level=1)
-        with lookahead.each_cell(place.cells) as cell:
+        with (
+            each_live_row(task, kernel, place, taps, schedule.rows[:-1]) as (line, start, stop),
+            lookahead.along_row(start, stop) as last,
+        ):
+            cell = [*line, last]
             tile.accumulate(
                 task.offset(left, dot(cell, inputs.cell_strides)), task.offset(right, dot(cell, outputs.cell_strides))
             )
         finished = list(tile.results(destination, rows, grid_offsets([schedule.vectors], [lanes])))
         add_to_share(task, finished, has_sums)
-
-
-def _matrices(kernel: Tiled, pick: Callable[[Transforms], Matrix]) -> list[Matrix | None]:
-    return [pick(transforms(axis.pieces)) if axis.pieces else None for axis in kernel.cuts]

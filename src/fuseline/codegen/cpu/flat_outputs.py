@@ -97,11 +97,15 @@ class _Products:
             totals = [task.variable(task.vector, 0) for _ in columns]
             with self._each_term(phases) as (offset, factor):
                 weights = task.offset(self.weights, column // filters.columns * filters.strides[0] + offset)
-                tile = RegisterTile(task, [0], columns)
-                with task.loop(0, filters.input_channels) as channel:
-                    tile.accumulate(task.offset(voxel, channel), task.offset(weights, channel * filters.columns))
-                for total, term in zip(totals, tile.sums[0], strict=True):
-                    total.set(task.multiply_add(term.get(), task.splat(factor), total.get()))
+                if self.kernel.convolution.channelwise:
+                    terms = [task.load(task.vector, voxel) * task.load(task.vector, weights)]
+                else:
+                    tile = RegisterTile(task, [0], columns)
+                    with task.loop(0, filters.input_channels) as channel:
+                        tile.accumulate(task.offset(voxel, channel), task.offset(weights, channel * filters.columns))
+                    terms = [each.get() for each in tile.sums[0]]
+                for total, term in zip(totals, terms, strict=True):
+                    total.set(task.multiply_add(term, task.splat(factor), total.get()))
             for total, offset in zip(totals, columns, strict=True):
                 task.store(total.get(), task.offset(destination, column + offset))
 

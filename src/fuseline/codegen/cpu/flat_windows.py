@@ -18,7 +18,11 @@ BYTE = Type("i8")
 class FlatWindows:
     """Lists here run along batch, depth, height and width."""
 
-    def __init__(self, task: Task, inputs: Side, outputs: Side, place: Place, channels: int) -> None:
+    def __init__(
+        self, task: Task, inputs: Side, outputs: Side, place: Place, channels: int, used: Index | None = None
+    ) -> None:
+        """`used` are the channels that this task really has, if only the run tells."""
+        self._used = channels if used is None else used
         self.task, self.inputs, self.outputs, self.place, self.channels = task, inputs, outputs, place, channels
         self.axes = [Axis(1, 1), *(each.axis for each in inputs.cuts[1:])]
         self._windows = [[_window(axis, phase) for phase in range(axis.spread)] for axis in self.axes]
@@ -146,7 +150,7 @@ class FlatWindows:
         agreed = [task.variable(words, -1) for _ in others]
         for start, stop in ((channels.start, whole), (whole, channels.stop)):
             if start < stop:
-                unused = task.constant(words, [-(lane >= stop - start) for lane in range(lanes)])
+                unused = task.convert("sext", ~task.lanes_below(task.minimum(stop, self._used) - start), words)
                 with task.loop(start, stop, lanes) as channel:
                     value = task.load(task.vector, task.offset(voxel, channel))
                     for other, so_far in zip(others, agreed, strict=True):

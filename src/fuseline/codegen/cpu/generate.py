@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+from fuseline.codegen.cpu.attention import generate_attention, generate_attention_gradient
 from fuseline.codegen.cpu.channelwise import generate_depthwise, generate_depthwise_gradient, generate_pool
 from fuseline.codegen.cpu.convolution import generate_correlate, generate_gradient
 from fuseline.codegen.cpu.filters import generate_pack, generate_unpack
+from fuseline.codegen.cpu.planar import generate_planar
 from fuseline.codegen.cpu.remap import generate_remap
 from fuseline.codegen.cpu.statistics import generate_merge
 from fuseline.codegen.cpu.sweep import generate_sweep
 from fuseline.codegen.cpu.task import Task, module
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Kernel, Merge, Pack, Pool, Remap, Sweep, Unpack
+from fuseline.ir.kernels import Attend, Correlate, CorrelateGradient, Kernel, Merge, Pack, Pool, Remap, Sweep, Unpack
 from fuseline.perf.machine import Target
 
 
@@ -31,10 +33,14 @@ def generate(kernel: Kernel, target: Target, architecture: str) -> Source:
             generate_pack(task, kernel)
         case Unpack():
             generate_unpack(task, kernel)
+        case Correlate() if kernel.convolution.planar:
+            generate_planar(task, kernel)
         case Correlate():
             (generate_depthwise if kernel.convolution.channelwise else generate_correlate)(task, kernel)
         case CorrelateGradient():
             (generate_depthwise_gradient if kernel.convolution.channelwise else generate_gradient)(task, kernel)
+        case Attend():
+            (generate_attention_gradient if kernel.parts else generate_attention)(task, kernel)
         case Pool():
             generate_pool(task, kernel)
         case Remap():

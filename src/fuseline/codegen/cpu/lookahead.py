@@ -42,6 +42,7 @@ class Lookahead:
         streams = [
             _Stream(each, series, access)
             for each in upcoming
+            if not any(each.box.grids)
             for series in series_of(each.body)
             for access in dict.fromkeys(series.first.accesses)
             if _is_worth_fetching(access)
@@ -68,13 +69,13 @@ class Lookahead:
             self._next.set(index + 1)
 
     @contextmanager
-    def each_cell(self, cells: Sequence[Index]) -> Iterator[list[Index]]:
-        """Loops over a box's cells, and takes `turns_in` it."""
+    def along_row(self, start: Index, stop: Index) -> Iterator[Index]:
+        """Loops over cells. All rows of a box together take `turns_in` it."""
         task = self.task
-        with task.loops(cells, (1, 1, 1, CELLS_PER_TURN)) as (*row, first):
+        with task.loop(start, stop, CELLS_PER_TURN) as first:
             self.take_turn()
-            with task.loop(first, task.minimum(first + CELLS_PER_TURN, cells[-1])) as last:
-                yield [*row, last]
+            with task.loop(first, task.minimum(first + CELLS_PER_TURN, stop)) as cell:
+                yield cell
 
     def _enqueue(self, stream: "_Stream", member: Member, floats: int) -> None:
         task, box, access = self.task, stream.upcoming.box, stream.access

@@ -3,19 +3,22 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from math import gcd, prod
 from typing import Any
 
 from fuseline.codegen.cpu.body import Box, Stage, emit_body
 from fuseline.codegen.cpu.code import INDEX, Index, Register, dot, unravel
+from fuseline.codegen.cpu.grids import each_stretch, holds
 from fuseline.codegen.cpu.lookahead import Upcoming
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import Grid, Matrix, emit_transform
+from fuseline.ir.dead_taps import gradient_cells, live_tap_ranges
 from fuseline.ir.kernels import Body, CorrelateGradient, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
-from fuseline.ir.terms import Shape
-from fuseline.ir.tiling import Axis, Cut, cut
+from fuseline.ir.terms import CHANNEL, WIDTH, Shape
+from fuseline.ir.tiling import IS_WIDTH, Axis, Cut, cut
 
 # So many numbers lose about 1e-7 when summed in float32.
 SHORT_ROW = 128
@@ -39,6 +42,13 @@ def make_layout(slots: Sequence[int], channels: int, points: Sequence[int], lane
     slot = _odd_lines(ceil_divide(channels, lanes) * vector_stride)
     strides = tuple(stride * slot for stride in dense_strides(slots))
     return Layout(strides, vector_stride, tuple(s * lanes for s in dense_strides(points)), prod(slots) * slot)
+
+
+def planar_layout(voxels: Sequence[int], channels: int) -> Layout:
+    """[sample][depth][height][channel][width], with the channels' stride in the vectors' place."""
+    row = _odd_lines(round_up(voxels[-1], LINE_FLOATS))
+    strides = (*(stride * channels * row for stride in dense_strides(voxels[:-1])), 1)
+    return Layout(strides, row, (), prod(voxels[:-1]) * channels * row)
 
 
 def _odd_lines(floats: int) -> int:
@@ -82,6 +92,10 @@ class Place:
     number: Index
     """Within its sample."""
 
+    def tile_at(self, cell: Sequence[Index], rows: Shape) -> list[tuple[Index, int]]:
+        """A register tile, as `each_tap` takes it."""
+        return [(first + index, size) for first, index, size in zip(self.first_cells, cell, rows, strict=True)][1:]
+
 
 def batched_cuts(kernel: Tiled) -> tuple[Cut, ...]:
     """The batch is one more direct axis, with a single tap. Its length is only known at run time."""
@@ -106,6 +120,7 @@ class Side:
     def __init__(self, task: Task, kernel: Tiled, inputs: bool) -> None:
         self.task, self.inputs, self.cuts = task, inputs, batched_cuts(kernel)
         self.lengths: list[Index] = [task.batch, *(c.axis.inputs if inputs else c.axis.outputs for c in kernel.cuts)]
+        self._grids = [each.input_grids if inputs else each.output_grids for each in kernel.cuts]
         self.transformed = max(kernel.schedule.tile) > 1
         channels = kernel.schedule.input_block if inputs else kernel.schedule.output_block
         voxels, slots = self.extents(kernel.schedule.box)
@@ -113,6 +128,10 @@ class Side:
         self.short_rows = voxels[-1] <= SHORT_ROW
         self.voxel_layout = make_layout(voxels, channels, (1, 1, 1), task.lanes)
         self.slot_layout = make_layout(slots, channels, [axis.points for axis in kernel.cuts], task.lanes)
+        self._is_planar = kernel.convolution.planar
+        if self._is_planar:
+            channels = kernel.convolution.input_channels if inputs else kernel.convolution.output_channels
+            self.voxel_layout = self.slot_layout = planar_layout(voxels, channels)
         self.voxels = self.slots = task.scratch
         # The distance between neighbouring cells in `slots`.
         self.cell_strides = [
@@ -127,26 +146,45 @@ class Side:
 
     def load(self, body: Body, place: Place, channels: Channels, padding: float = 0) -> None:
         """Fills `voxels` through a prologue. Padding comes after the prologue, not before it."""
+        if self._is_planar:
+            # With so few channels, clearing all is quicker than finding the padding.
+            with self.task.loop(0, self.voxel_layout.floats, self.task.lanes) as offset:
+                self.task.store(self.task.constant(self.task.vector, padding), self.task.offset(self.voxels, offset))
+        else:
+            self._pad(place, padding)
+        self.run(body, place, channels)
+
+    def _pad(self, place: Place, padding: float) -> None:
         task, origin, (extents, _) = self.task, self.origin(place), self.extents(place.cells)
         starts, stops = self.inside(place)
         strides = self.voxel_layout.strides
         with task.loops(extents[:-1]) as row:
             low, high = starts[-1] - origin[-1], stops[-1] - origin[-1]
-            for index, first, start, stop in zip(row[1:], origin[1:], starts[1:], stops[1:], strict=False):
-                coordinate = task.coerce(INDEX, index + first)
-                high = task.select((coordinate >= start) & (coordinate < stop), task.coerce(INDEX, high), 0)
+            for axis, grids in enumerate(self._grids[:-1], 1):
+                coordinate = task.coerce(INDEX, row[axis] + origin[axis])
+                is_inside = (coordinate >= starts[axis]) & (coordinate < stops[axis])
+                is_inside = is_inside & holds(task, grids, coordinate) if grids else is_inside
+                high = task.select(is_inside, task.coerce(INDEX, high), 0)
             pointer = task.offset(self.voxels, dot(row, strides[:-1]))
-            for begin, end in ((0, task.minimum(low, high)), (task.maximum(high, 0), extents[-1])):
+
+            def pad(begin: Index, end: Index) -> None:
                 with task.loop(begin * strides[-1], end * strides[-1], task.lanes) as offset:
                     task.store(task.constant(task.vector, padding), task.offset(pointer, offset))
-        self.run(body, place, channels)
+
+            pad(0, task.minimum(low, high))
+            pad(task.maximum(high, 0), extents[-1])
+            if grids := self._grids[-1]:
+                with each_stretch(task, grids, starts[-1], high + origin[-1]) as stretch:
+                    pad(stretch.low - origin[-1], stretch.start - origin[-1])
+                    pad(stretch.stop - origin[-1], stretch.high - origin[-1])
 
     def run(self, body: Body, place: Place, channels: Channels, parts: Parts | None = None) -> None:
         """Evaluates a body on the voxels of the box that lie inside the field."""
         strides = self.voxel_layout.strides
         pointer = self.task.offset(self.voxels, -(dot(self.origin(place), strides) + channels.start))
-        stage = Stage(pointer, (strides[0], 1, *strides[1:]), whole_vectors=True)
-        emit_body(self.task, body, self._box(place, channels), stage=stage, parts=parts)
+        axis, apart = (WIDTH, self.voxel_layout.vector_stride) if self._is_planar else (CHANNEL, 1)
+        stage = Stage(pointer, (strides[0], apart, *strides[1:]), whole_vectors=not self._is_planar)
+        emit_body(self.task, body, self._box(place, channels), axis, stage, parts)
 
     def upcoming(self, body: Body, place: Place, channels: Channels, wanted: Register | None = None) -> Upcoming:
         return Upcoming(body, self._box(place, channels), self._largest, wanted)
@@ -157,7 +195,10 @@ class Side:
             [starts[0], channels.start, *starts[1:]],
             [stops[0], channels.stop, *stops[1:]],
             channels.block,
-            short_rows=self.short_rows,
+            ahead=(0, 0, 0, self._grids[1].step if self._grids[1] else 1, 0),
+            short_rows=self.short_rows and not self._is_planar,
+            has_halo=self.inputs,
+            grids=self._grids,
         )
 
     def transform(self, matrices: Sequence[Matrix | None], place: Place, channels: Channels, to_slots: bool) -> None:
@@ -216,18 +257,53 @@ def make_sides(task: Task, kernel: Tiled, gradient: bool) -> tuple[Side, Side]:
 
 
 @contextmanager
-def each_tap(task: Task, cuts: Sequence[Cut], phases: Sequence[Index]) -> Iterator[tuple[list[Index], list[Index]]]:
-    """Loops over the taps that these output phases use. It yields them, and the staged inputs that they meet."""
+def each_tap(
+    task: Task, cuts: Sequence[Cut], phases: Sequence[Index], tile: Sequence[tuple[Index, int]] | None
+) -> Iterator[tuple[list[Index], list[Index]]]:
+    """Loops over the taps that these output phases use. It yields them, and the staged inputs that they meet.
+
+    With the register tile's first cell and its cells along each axis, it skips those that meet only padding there.
+    """
     with ExitStack() as loops:
         taps, inputs = [], []
-        for axis, phase in zip(cuts, phases, strict=True):
+        for number, (axis, phase) in enumerate(zip(cuts, phases, strict=True)):
             used = [axis.phase_taps(each) for each in range(axis.phases)]
             columns = zip(*((len(pairs), *(pairs or [(0, 0)])[0]) for pairs in used), strict=True)
             count, tap, first = (task.pick(column, phase) for column in columns)
-            index, common = loops.enter_context(task.loop(0, count)), gcd(axis.axis.spread, axis.axis.dilation)
+            bounds: list[Index] = [0, count]
+            if tile and (ranges := live_tap_ranges(axis, rows := tile[number][1])):
+                ends = zip(*((each.start, each.stop) for each in ranges), strict=True)
+                bounds = [task.pick(end, tile[number][0] // rows) for end in ends]
+            index, common = (
+                loops.enter_context(task.loop(bounds[0], bounds[1])),
+                gcd(axis.axis.spread, axis.axis.dilation),
+            )
             taps.append(tap + index * (axis.axis.spread // common))
             inputs.append(first + index * (axis.axis.dilation // common))
         yield taps, inputs
+
+
+@contextmanager
+def each_live_row(
+    task: Task, kernel: Tiled, place: Place, taps: Sequence[Index], together: Sequence[int]
+) -> Iterator[tuple[list[Index], Index, Index]]:
+    """The rows of a box's cells that add to the weight gradient of these taps, and from where to where they do."""
+    *outer, along = map(gradient_cells, kernel.cuts, together, IS_WIDTH)
+    with ExitStack() as loops:
+        cell = [loops.enter_context(task.loop(0, place.cells[0]))]
+        for axis, live in enumerate(outer):
+            cell.append(loops.enter_context(task.loop(0, place.cells[axis + 1])))
+            if live:
+                entry = taps[axis] * len(live[0]) + place.first_cells[axis + 1] + cell[-1]
+                loops.enter_context(task.when(task.table(INDEX, list(chain(*live)))(entry) > 0))
+        start: Index = 0
+        stop, origin = place.cells[-1], place.first_cells[-1]
+        if along:
+            firsts = [each.index(True) if any(each) else 0 for each in along]
+            ends = [first + sum(each) for first, each in zip(firsts, along, strict=True)]
+            start = task.maximum(task.pick(firsts, taps[-1]) - origin, 0)
+            stop = task.minimum(task.pick(ends, taps[-1]) - origin, stop)
+        yield cell, start, stop
 
 
 @contextmanager
@@ -253,6 +329,6 @@ def add_to_share(task: Task, sums: Sequence[tuple[Register, Register]], has_sums
     with task.when(has_sums):
         for value, address in sums:
             task.store(value + task.load(task.vector, address), address)
-    with task.when(task.assign(has_sums.type, f"xor {has_sums}, 1")):
+    with task.when(~has_sums):
         for value, address in sums:
             task.store(value, address)

@@ -12,6 +12,7 @@ from itertools import pairwise
 from math import prod
 
 from fuseline.codegen.cpu.code import Code, Register, dot
+from fuseline.ir.kernels import Tiled
 from fuseline.ir.tiling import Piece
 
 Row = tuple[Fraction, ...]
@@ -52,6 +53,19 @@ def transforms(pieces: tuple[Piece, ...]) -> Transforms:
         filter=stacked([each.filter for each in own], [piece.taps for piece in pieces]),
         output=transpose(stacked([transpose(each.output) for each in own], [piece.outputs for piece in pieces])),
     )
+
+
+def input_matrices(kernel: Tiled) -> list[Matrix | None]:
+    return [transforms(axis.pieces).input if axis.pieces else None for axis in kernel.cuts]
+
+
+def output_matrices(kernel: Tiled) -> list[Matrix | None]:
+    return [transforms(axis.pieces).output if axis.pieces else None for axis in kernel.cuts]
+
+
+def gradient_matrices(kernel: Tiled) -> list[Matrix | None]:
+    """From the outputs' gradient to the positions."""
+    return [matrix and transpose(matrix) for matrix in output_matrices(kernel)]
 
 
 def _of_one_piece(tile: int, taps: int) -> Transforms:

@@ -1,8 +1,9 @@
 """What the names in a file stand for, and their ways between fields and arrays."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from onnx import TypeProto, helper
@@ -10,11 +11,22 @@ from onnx import TypeProto, helper
 from fuseline.frontends.onnx.fallbacks import VIEW
 from fuseline.frontends.onnx.files import Stored
 from fuseline.frontends.onnx.reference import type_of
+from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.builder import Builder
 from fuseline.ir.dtypes import FLOAT32, OPAQUE, DType
 from fuseline.ir.layout import as_field, dense_strides, significant
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.terms import RANK, External, Shape, Value
+
+
+class Scores(NamedTuple):
+    """Attention's, or its weights once they have been through softmax."""
+
+    terms: tuple[tuple["Item", Shape], ...]
+    """Queries, keys and then addends, each with the batch axes that it was broadcast to."""
+    has_keys_transposed: bool
+    scale: float = 1
+    is_softmax: bool = False
 
 
 @dataclass(eq=False)
@@ -24,6 +36,9 @@ class Item:
     shape: Shape
     dtype: DType = FLOAT32
     field: Value | None = None
+    arranged: Arranged | None = None
+    """In place of `field`, if the axes are not in a field's order."""
+    scores: Scores | None = None
     tensor: Value | None = None
     source: "Item | None" = None
     """The same numbers in the same order, under another shape."""
@@ -61,6 +76,23 @@ def reshaped(item: Item, shape: Shape) -> Item:
     return source if source.shape == shape else Item(shape, item.dtype, source=source)
 
 
+def arranged_item(field: Value, arrangement: Arrangement) -> Item:
+    shape = arrangement.sizes
+    if len(shape) <= RANK and arrangement == Arrangement.in_order(as_field(shape), shape):
+        return Item(shape, field=field)
+    return Item(shape, arranged=Arranged(field, arrangement))
+
+
+def arranged_form(item: Item) -> Arranged | None:
+    """If its numbers come from our kernels, and its axes are made of their field's."""
+    source = item.source or item
+    known = source.field and Arranged(source.field, Arrangement.in_order(source.field.shape, source.shape))
+    if (known := known or source.arranged) and known.field.strides is None:
+        with suppress(DeclinedError):
+            return known._replace(arrangement=known.arrangement.reshaped(item.shape))
+    return None
+
+
 def field_shape(shape: Shape, rank: int | None = None) -> Shape:
     return as_field((1,) * ((rank or 0) - len(shape)) + shape)
 
@@ -86,7 +118,17 @@ class Forms:
         for known in (item.field, item.source and item.source.field):
             if known and known.shape == field_shape(item.shape, rank):
                 return known
-        return self.builder.field(self.tensor(item), rank)
+        sizes = (1,) * ((rank or 0) - len(item.shape)) + item.shape
+        return self.field_as(item, Arrangement.in_order(as_field(sizes), sizes))
+
+    def field_as(self, item: Item, whole: Arrangement) -> Value:
+        """As a field that broadcasts to one of this arrangement."""
+        require_field(item)
+        wanted = whole.narrowed(item.shape)
+        if (known := arranged_form(item)) and known.arrangement == wanted:
+            return known.field
+        tensor = self.tensor(item)
+        return self.builder.view(tensor, wanted.shape, wanted.strides(tensor.strides or ()))
 
     def tensor(self, item: Item) -> Value:
         """With any strides."""
@@ -95,6 +137,10 @@ class Forms:
             if item.constant is not None:
                 item.tensor = self.builder.input(item.shape, strides, item.dtype)
                 self.constants.append(item.stored or item.constant)
+            elif source.arranged and not source.tensor:
+                field, arrangement = source.arranged
+                layout = arrangement.strides(dense_strides(source.shape))
+                item.tensor = self.builder.export_as(field, layout, item.shape, strides)
             elif source.field and not source.tensor:
                 item.tensor = self.builder.export_as(
                     source.field, dense_strides(source.field.shape), item.shape, strides

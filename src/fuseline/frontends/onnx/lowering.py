@@ -10,10 +10,12 @@ from onnx import GraphProto, ModelProto, TypeProto, numpy_helper
 
 from fuseline import process
 from fuseline.frontends.onnx import reference
+from fuseline.frontends.onnx.attention import attended, scores_after
 from fuseline.frontends.onnx.files import Contents, Files, Stored
 from fuseline.frontends.onnx.items import Forms, Item, constant_item, inferred_item
 from fuseline.frontends.onnx.nodes import Node, nodes_of
 from fuseline.frontends.onnx.reading import array_of, fill_in, opsets_of, tensors_within
+from fuseline.ir.arrangements import Arrangement
 from fuseline.ir.builder import Builder, Operand
 from fuseline.ir.dtypes import OPAQUE
 from fuseline.ir.graph import Graph
@@ -74,9 +76,9 @@ class Lowering(Forms):
             raise DeclinedError("its result's shape depends on the data")
         return self.inferred[0].shape
 
-    def operand(self, item: Item, rank: int) -> Operand:
+    def operand(self, item: Item, whole: Arrangement) -> Operand:
         """A single constant number is built into the kernel."""
-        field = self.field(item, rank) if item.constant is None or prod(item.shape) != 1 else None
+        field = self.field_as(item, whole) if item.constant is None or prod(item.shape) != 1 else None
         return field or float(item.constant.item())
 
     def _add_weights(self, graph: GraphProto, weights: Mapping[str, Stored]) -> None:
@@ -94,12 +96,15 @@ class Lowering(Forms):
             for tensor in tensors_within(node.proto):
                 fill_in(tensor, self._files)
             try:
-                results = self._lower_node(node, self._named(node.reads))
+                results = self._lower_node(node, items := self._named(node.reads))
             except (ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
                 if str(error).startswith(str(node)) or node.operator == "If":
                     raise ValueError(str(error)) from None
                 shapes = ", ".join(str(self._items[name].shape) for name in node.reads if name in self._items)
                 raise ValueError(f"{node} cannot take {shapes or 'its inputs'}: {str(error).strip()}") from None
+            if len(results) == 1 and not results[0].scores and results[0].constant is None:
+                inputs = [self._items[name] for name in node.proto.input if name]
+                results[0].scores = scores_after(node, inputs, results[0]) if results[0] not in items else None
             self._items |= zip(node.writes, results, strict=True)
         return self._named(value.name for value in graph.output)
 
@@ -122,6 +127,8 @@ class Lowering(Forms):
             items = [constant_item(numpy.broadcast_to(numpy.float32(0), items[0].shape))]
         if all(item.constant is not None for item in items) and not node.operator.startswith(_RANDOM):
             return list(map(constant_item, reference.evaluate(node, [item.constant for item in items])))
+        if self.inferred and (result := attended(self, node, items, self.inferred[0].shape)):
+            return [result]
         try:
             if node.operator not in self._rules:
                 raise DeclinedError("there is no kernel for this operator")

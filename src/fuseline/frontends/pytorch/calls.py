@@ -3,7 +3,7 @@
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,7 +22,9 @@ from fuseline.frontends.pytorch.backend import backend
 from fuseline.frontends.pytorch.driver import has_no_kernels_at_all
 from fuseline.frontends.pytorch.frozen import Freezer
 from fuseline.frontends.pytorch.inputs import in_usual_layouts, is_unusual
+from fuseline.frontends.pytorch.piece import tally
 from fuseline.frontends.pytorch.substitutions import BEFORE_DYNAMO, Substituting
+from fuseline.runtime.runner import is_observed
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -38,6 +40,8 @@ class _State:
     traced: dict[tuple[Any, ...], Callable[..., Any]] = field(default_factory=dict)
     entries: dict[tuple[str, ...] | None, FunctionType] = field(default_factory=dict)
     told: set[str] = field(default_factory=set)
+    without_gain: set[Hashable] = field(default_factory=set)
+    """The signatures for which all of it is left to PyTorch. Their calls pass Dynamo and its guards by."""
     has_run: bool = False
     is_lazy: bool = True
     is_untraceable: bool = False
@@ -65,6 +69,7 @@ def forget(module: nn.Module) -> None:
 def repack(module: nn.Module) -> None:
     if module in _states:
         _states[module].freezer.clear()
+        _states[module].without_gain.clear()
 
 
 def plain(module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
@@ -75,14 +80,27 @@ def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bo
     outer = _outermost.get()
     if (outer and outer.runs_plainly) or torch_internals.needs_plain_operators() or has_no_kernels_at_all():
         return plain(module, arguments, keywords)
-    leaves = torch_internals.tree_leaves((arguments, keywords))
+    state, is_flat = _states.get(module), not keywords and all(type(each) is torch.Tensor for each in arguments)
+    if (
+        state
+        and state.without_gain
+        and is_flat
+        and _signature(module, arguments) in state.without_gain
+        and not is_observed()
+    ):
+        token = _outermost.set(_Outermost(is_at_limit=False, runs_plainly=True))
+        try:
+            return plain(module, arguments, keywords)
+        finally:
+            _outermost.reset(token)
+    leaves = list(arguments) if is_flat else torch_internals.tree_leaves((arguments, keywords))
     held = [leaf.device_mesh.get_coordinate() is not None for leaf in leaves if torch_internals.is_global(leaf)]
     # A rank outside the placement only follows the shapes, and so does FX.
     if (held and not any(held)) or any(isinstance(leaf, fx.Proxy) for leaf in leaves):
         return plain(module, arguments, keywords)
     if subclassed := [leaf for leaf in leaves if _is_subclassed(leaf)]:
         return _call_unwrapped(partial(call, module, freeze=freeze, is_part=is_part), subclassed, arguments, keywords)
-    state = _states.get(module) or _states.setdefault(module, _State())
+    state = state or _states.setdefault(module, _State())
     if is_part and not state.has_run and torch_internals.is_in_backward():
         # A checkpoint is recomputing what PyTorch ran, and must save the same tensors.
         return plain(module, arguments, keywords)
@@ -106,13 +124,26 @@ def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bo
         traced, given = _traced(module, state, freeze, len(arguments) == 1 and not keywords), (arguments, keywords)
         while True:
             try:
+                before = tally.pieces, tally.without_gain
                 with in_usual_layouts(given, () if state.needs_own_layouts else leaves) as usual:
-                    return traced(module, *usual)
+                    result = traced(module, *usual)
+                if (
+                    is_flat
+                    and (tally.pieces - 1, tally.without_gain - 1) == before
+                    and not any(map(is_unusual, leaves))
+                ):
+                    state.without_gain.add(_signature(module, arguments))
+                return result
             except torch_internals.tracing_error() as error:
                 failure = error
             if state.needs_own_layouts or _has_partly_run(failure) or not any(map(is_unusual, leaves)):
                 return _after_failure(failure, module, state, outermost, arguments, keywords)
             state.needs_own_layouts = True
+
+
+def _signature(module: nn.Module, tensors: Arguments) -> Hashable:
+    layouts = tuple((x.shape, x.dtype, x.is_cpu, x.layout) for x in tensors if not x.is_nested)
+    return layouts, module.training, torch.is_grad_enabled(), torch.get_num_threads()
 
 
 def _plain_throughout(outermost: _Outermost, module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:

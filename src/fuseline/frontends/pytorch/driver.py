@@ -21,7 +21,7 @@ from fuseline.plan.options import Options, options_for
 from fuseline.runtime import threads as thread_pools
 from fuseline.runtime.launch import CpuKernels
 from fuseline.runtime.runner import Runner
-from fuseline.settings import read_settings
+from fuseline.settings import is_off, read_settings
 
 # Taken once and never released, so that of several threads that find the same fault only one warns.
 _llvm_warning = threading.Lock()
@@ -42,7 +42,8 @@ def current_options(threads: int | None = None, device: torch.device = CPU, froz
     """The device must be one that `why_no_kernels` has nothing against."""
     if device.type == "cuda":
         return options_for(_gpu_machine(device), frozen)
-    return options_for(STAND_INS.get(read_settings().target or "") or current_machine(threads), frozen)
+    options = options_for(STAND_INS.get(read_settings().target or "") or current_machine(threads), frozen)
+    return options._replace(has_onednn=torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled))
 
 
 def first_accelerator(values: Iterable[object]) -> torch.device:
@@ -62,8 +63,7 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 def has_no_kernels_at_all() -> bool:
     """If so, tracing a model would only cost time."""
-    settings = read_settings()
-    return settings.off or (not (settings.cuda and torch.cuda.is_initialized()) and _why_no_llvm() is not None)
+    return is_off() or (not (torch.cuda.is_initialized() and read_settings().cuda) and _why_no_llvm() is not None)
 
 
 @cache

@@ -99,4 +99,12 @@ def _labels(labels: Tensor, ignored: int, shape: Shape) -> tuple[Tensor, Tensor]
     return numbers, torch.arange(shape[CHANNEL], dtype=torch.float32, device=labels.device)
 
 
-_OWN: dict[str, Any] = {"indices": _indices, "labels": _labels, "constant": lambda tensor: tensor}
+_OWN: dict[str, Any] = {
+    "indices": _indices,
+    "labels": _labels,
+    "bernoulli": lambda shape, strides, share: torch.empty_strided(
+        shape, strides, dtype=torch.float32, device="cpu"
+    ).bernoulli_(share),
+    "sum_shares": lambda shares, shape: shares.sum_to_size(shape).contiguous(),
+    "constant": lambda tensor: tensor,
+}

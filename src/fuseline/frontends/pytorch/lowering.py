@@ -10,26 +10,37 @@ from torch import fx
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.fallbacks import PLAIN, Call, Named, Operand
 from fuseline.frontends.pytorch.tensors import our_dtype
+from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.builder import Builder
 from fuseline.ir.dtypes import OPAQUE
 from fuseline.ir.graph import Graph
 from fuseline.ir.layout import as_field
 from fuseline.ir.normalization import Statistics
 from fuseline.ir.operators import DeclinedError
-from fuseline.ir.terms import RANK, External, Origin, Shape, Value, Window
+from fuseline.ir.terms import RANK, AxisMap, External, Origin, Shape, Value, Window
+from fuseline.perf.cost import seconds
+from fuseline.perf.demands import library_demand
 from fuseline.plan.options import Options
 
 Deferred = Callable[[torch.Tensor], Value]
 """Makes a result that is no field, as a tensor like the example, if something asks for it."""
-Fields = Value | Sequence[Value | Deferred | None]
+Fields = Value | Arranged | Deferred | list[Any]
 Rule = Callable[..., Fields]
-"""Takes the `Lowering` and the operator's own arguments. A result that it leaves as None is never made, unless
-something asks for it: PyTorch then runs the operator too."""
+"""Takes the `Lowering` and the operator's own arguments. A bare field has the result's axes in their order. One of
+several results may be None: then PyTorch runs the operator too, if something asks for it."""
 _VIEW = "a view, which moves no data"
+_SAME_START = frozenset(
+    ("view", "_unsafe_view", "t", "transpose", "permute", "unsqueeze", "squeeze", "expand", "alias", "detach")
+)
+"""Views whose first element is their operand's."""
 
 
 class ChoiceError(DeclinedError):
     """It is better off there, or the user knows already, so there is nothing to warn of."""
+
+
+class NoGainError(ChoiceError):
+    """For a whole graph."""
 
 
 class Lowering:
@@ -43,46 +54,89 @@ class Lowering:
         """The one being lowered."""
         self.statistics: dict[fx.Node, Statistics] = {}
         """Of each norm, for its backward."""
-        self.winners: dict[fx.Node, tuple[Value, Window]] = {}
-        """Of each max pooling, for its backward."""
+        self.voxel_statistics: dict[fx.Node, tuple[Statistics, Arrangement]] = {}
+        """Likewise, of each layer norm."""
+        self.attention_operands: dict[tuple[fx.Node, bool], Value] = {}
+        """As its kernels read them, forward and backward, by whether they are addends."""
+        self.winners: dict[fx.Node, tuple[Value, Window, Sequence[AxisMap | None]]] = {}
+        """Of each max pooling, for its backward, with what gathered its windows."""
+        self.dropouts: dict[fx.Node, Arranged] = {}
+        """The mask of what each has kept."""
         self.labels: dict[Hashable, Value] = {}
         """The masks that a loss shares with its backward."""
         self.objects: dict[str, Any] = {}
         """What fallbacks name and is no plain data, such as a stored tensor or a branch's graph."""
         self.channel_sums: dict[Value, Value] = {}
         """Sums over batch and voxels that are known without adding anything up."""
+        self.convolution_seconds: dict[fx.Node, float] = {}
+        """What PyTorch is predicted to take for each that has a kernel."""
         self.missed_convolutions: list[str] = []
         """Why each has no kernel."""
-        self._fields: dict[fx.Node, Fields] = {}
+        self._fields: dict[fx.Node, Arranged] = {}
+        self._several: dict[fx.Node, list[Any]] = {}
         self._deferred: dict[fx.Node, Deferred] = {}
         self._tensors: dict[fx.Node, Value] = {}
         self._tuples: dict[fx.Node, list[Value | None]] = {}
+        self._frame: Arrangement | None = None
 
     def field(self, node: fx.Node, rank: int | None = None) -> Value:
         """The node as a field, broadcast to `rank` axes."""
-        example = example_of(node)
-        self.require_field(example)
-        shape = as_field((1,) * (0 if rank is None else rank - example.dim()) + tuple(example.shape))
-        known = self._fields.get(node)
-        if isinstance(known, Value) and known.shape == shape:
-            return known
-        return self.builder.field(self.tensor(node), rank)
+        self.require_field(example := example_of(node))
+        sizes = (1,) * (0 if rank is None else rank - example.dim()) + tuple(example.shape)
+        return self.field_as(node, self._frame or Arrangement.in_order(as_field(sizes), sizes))
+
+    def field_as(self, node: fx.Node, whole: Arrangement) -> Value:
+        """The node as a field that broadcasts to one of this arrangement."""
+        self.require_field(example := example_of(node))
+        wanted = whole.narrowed(example.shape)
+        if (known := self._fields.get(node)) and known.arrangement == wanted:
+            return known.field
+        # Strides say all that a view does, so PyTorch need not make it.
+        while node not in self._tensors and _operator_name(node).removeprefix("aten.") in _SAME_START:
+            node = node.all_input_nodes[0]
+        return self.builder.view(self.tensor(node), wanted.shape, wanted.strides(example.stride()))
 
     def optional_field(self, node: fx.Node | None) -> Value | None:
         return None if node is None else self.field(node)
 
-    def any_field(self, node: fx.Node) -> Value:
-        """The node as a field, with its unit axes wherever they happen to be."""
+    def arranged(self, node: fx.Node) -> Arranged | None:
+        """The field that it is known as, if any."""
         known = self._fields.get(node)
-        return known if isinstance(known, Value) and not known.is_mask else self.field(node)
+        return known if known and not known.field.is_mask else None
+
+    def computed(self, node: fx.Node) -> Arranged | None:
+        """If its numbers come from our kernels, and so need not be in memory."""
+        known = self.arranged(node)
+        return known if known and known.field.strides is None else None
 
     def mask(self, node: fx.Node) -> Value:
-        """The result of one of our own comparisons, broadcast to the rank of the node being lowered."""
-        known, shape = self._fields.get(node), tuple(example_of(node).shape)
-        wanted = as_field((1,) * (len(self.result_shape) - len(shape)) + shape)
-        if not (isinstance(known, Value) and known.is_mask and known.shape == wanted):
+        """The result of one of our own comparisons, broadcast to the result of the node being lowered."""
+        known, whole = self._fields.get(node), self._frame or Arrangement.in_order(self.field_shape, self.result_shape)
+        if not (known and known.field.is_mask and known.arrangement == whole.narrowed(example_of(node).shape)):
             raise DeclinedError("its condition is a tensor of PyTorch's")
-        return known
+        return known.field
+
+    def pointwise(self, rule: Callable[[], Fields]) -> Fields:
+        """Runs a rule that does not care how its fields are arranged, in the way of the operand that is made last."""
+        examples = torch_internals.tree_leaves(self.node.meta["val"])
+        known = [self._fields[node] for node in self.node.all_input_nodes if node in self._fields]
+        whole = [each for each in known if each.arrangement.sizes == examples[0].shape]
+        if not whole:
+            return rule()
+        self._frame = frame = max(whole, key=lambda each: (each.field.strides is None, each.field.number)).arrangement
+        try:
+            fields = rule()
+        finally:
+            self._frame = None
+        if isinstance(fields, Value):
+            return Arranged(fields, frame)
+        assert isinstance(fields, list)
+        return [Arranged(each, frame) for each in fields]
+
+    @property
+    def field_shape(self) -> Shape:
+        """Of the result."""
+        return self._frame.shape if self._frame else as_field(self.result_shape)
 
     @property
     def result_shape(self) -> Shape:
@@ -91,15 +145,16 @@ class Lowering:
     def tensor(self, node: fx.Node) -> Value:
         """The node as a tensor with the strides that eager execution gives it."""
         if node not in self._tensors:
-            field = self._fields.get(node)
+            known = self._fields.get(node)
             source_is_view = node.target is operator.getitem and _is_view(node.all_input_nodes[0])
             if node in self._deferred:
                 self._tensors[node] = self._deferred[node](example_of(node))
-            elif isinstance(field, Value) and field.is_mask:
+            elif known and known.field.is_mask:
                 self._fall_back(node, "PyTorch needs the result as a tensor of torch.bool")
-            elif isinstance(field, Value) and not _is_view(node) and not source_is_view:
-                example = example_of(node)
-                self._tensors[node] = self.builder.export(field, example.shape, example.stride())
+            elif known and not _is_view(node) and not source_is_view:
+                shape, strides = example_of(node).shape, example_of(node).stride()
+                layout = known.arrangement.strides(strides)
+                self._tensors[node] = self.builder.export_as(known.field, layout, shape, strides)
             elif node.target is operator.getitem:
                 source, index = node.args
                 assert isinstance(source, fx.Node)
@@ -140,6 +195,21 @@ class Lowering:
         kept = (value for node, value in self._tensors.items() if _memory([node]) & volatile)
         return self.builder.graph(ends[0], (self._tensors[node] for node in tangents), ends[1], kept)
 
+    def eager_seconds(self) -> float:
+        """Predicted, for the operators that have become kernels."""
+
+        def size(nodes: Sequence[fx.Node]) -> int:
+            examples = torch_internals.tree_leaves([node.meta.get("val") for node in nodes])
+            return sum(each.numel() * each.itemsize for each in examples if isinstance(each, torch.Tensor))
+
+        total = sum(self.convolution_seconds.values())
+        for node in dict.fromkeys([*self._fields, *self._several, *self._deferred]):
+            if not (node in self.convolution_seconds or node.target is operator.getitem or _is_view(node)):
+                sizes = size(node.all_input_nodes), size([node])
+                work = library_demand(torch_internals.flops(node), *sizes, is_convolution=False).work
+                total += seconds(work, self.options.machine)
+        return total
+
     def _lower_node(self, node: fx.Node) -> None:
         self.node, self.builder.origin = node, Origin(torch_internals.layer_name(node), _operator_name(node))
         if node.op == "get_attr":
@@ -149,15 +219,14 @@ class Lowering:
                 self.builder.external(External("constant", "a stored tensor", call), [], [self._tensors[node]])
         elif node.target is operator.getitem:
             source, index = node.args
-            fields = self._fields.get(source)  # type: ignore[arg-type]
-            field = fields[index] if isinstance(fields, Sequence) else None  # type: ignore[index]
-            if isinstance(field, Value):
+            field = self._several[source][index] if source in self._several else None  # type: ignore[index]
+            if isinstance(field, Arranged):
                 self._fields[node] = field
             elif field:
                 self._deferred[node] = field
         else:
             try:
-                self._fields[node] = self._apply_rule(node)
+                self._apply_rule(node)
             except DeclinedError as declined:
                 if not _is_view(node):
                     self._fall_back(node, str(declined))
@@ -165,7 +234,7 @@ class Lowering:
                 if is_missed and example_of(node).is_cpu and example_of(node).numel():
                     self.missed_convolutions.append(str(declined))
 
-    def _apply_rule(self, node: fx.Node) -> Fields:
+    def _apply_rule(self, node: fx.Node) -> None:
         if node.target not in self.rules:
             raise DeclinedError("there is no kernel for this operator")
         if isinstance(result := node.meta.get("val"), torch.Tensor) and result.numel() == 0:
@@ -175,17 +244,24 @@ class Lowering:
         fields = self.rules[node.target](self, *node.args, **node.kwargs)
         if self.options.machine.target.is_gpu and any(n.staged for n in self.builder.nodes[earlier:]):
             raise ChoiceError("on a GPU, what moves or mixes voxels stays with PyTorch")
-        if isinstance(fields, Value):
-            return self._as_result(fields, example_of(node))
-        pairs = zip(fields, node.meta["val"], strict=True)
-        return [None if e is None else self._as_result(f, e) if isinstance(f, Value) else f for f, e in pairs]
+        if isinstance(fields, list):
+            pairs = zip(fields, node.meta["val"], strict=True)
+            self._several[node] = [
+                None if e is None else self._as_result(f, e) if isinstance(f, Value | Arranged) else f for f, e in pairs
+            ]
+        elif isinstance(fields, Value | Arranged):
+            self._fields[node] = self._as_result(fields, example_of(node))
+        else:
+            self._deferred[node] = fields
 
-    def _as_result(self, field: Value, example: torch.Tensor) -> Value:
+    def _as_result(self, result: Value | Arranged, example: torch.Tensor) -> Arranged:
         """Rounding where eager does keeps a value the same, whether it is stored or evaluated again."""
-        if field.is_mask:
-            return field
+        if isinstance(result, Value):
+            result = Arranged(result, Arrangement.in_order(result.shape, example.shape))
+        if result.field.is_mask:
+            return result
         self.require_field(example)
-        return self.builder.cast(field, our_dtype(example.dtype))
+        return result._replace(field=self.builder.cast(result.field, our_dtype(example.dtype)))
 
     def require_field(self, example: torch.Tensor) -> None:
         machine = self.options.machine

@@ -14,17 +14,19 @@ from fuseline.frontends.pytorch import interrupts, torch_internals
 from fuseline.frontends.pytorch.driver import current_options, first_accelerator, why_no_kernels
 from fuseline.frontends.pytorch.gates import Gates, add_gates
 from fuseline.frontends.pytorch.limit import limited
-from fuseline.frontends.pytorch.lowering import ChoiceError, Lowering
+from fuseline.frontends.pytorch.lowering import ChoiceError, Lowering, NoGainError
 from fuseline.frontends.pytorch.rules import RULES
 from fuseline.frontends.pytorch.tensors import CPU, torch_dtype
 from fuseline.ir.graph import Graph
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.program import Plan
-from fuseline.ir.terms import Value
+from fuseline.ir.terms import Attention, Value
+from fuseline.perf.delegation import gains_nothing
 from fuseline.perf.machine import Machine
 from fuseline.plan.planner import plan_graph
 
 _RUN = "fuseline_run"
+MOST_LAYERS = 2
 
 Pass = Callable[[list[Any]], Any]
 
@@ -105,6 +107,9 @@ class Trace:
             graph = lowering.lower(forward_outputs)
         with interrupts.interruptible():
             plan = plan_graph(graph, options)
+        programs = [plan.forward, plan.backward][: 2 if gates else 1]
+        if _is_only_a_layer(lowering) and gains_nothing(programs, lowering.eager_seconds(), options.machine):
+            raise NoGainError("PyTorch is predicted to be as fast on all of it")
         self.planned = Planned(plan, options.machine, gates, tuple(lowering.missed_convolutions))
         self.objects, self.has_aliases = lowering.objects, _has_aliases(module.graph, forward_outputs)
         return graph
@@ -124,6 +129,15 @@ class Trace:
 
 class _Planned(Exception):
     """Stops AOTAutograd, which would go on to run the examples."""
+
+
+def _is_only_a_layer(lowering: Lowering) -> bool:
+    """Or a small block. In more, the handover and the conversions at both ends no longer count."""
+    options, nodes = lowering.options, lowering.builder.nodes
+    if options.force or options.machine.target.is_gpu or lowering.missed_convolutions:
+        return False
+    convolutions = lowering.module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    return 0 < len(convolutions) <= MOST_LAYERS and not any(isinstance(node.operation, Attention) for node in nodes)
 
 
 def _has_aliases(graph: fx.Graph, forward_outputs: int | None) -> bool:

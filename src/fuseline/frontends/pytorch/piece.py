@@ -1,5 +1,6 @@
 """A piece of Dynamo's graph as one operator. Kernels need their sizes, so it is traced when it is first called."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +15,7 @@ from fuseline.cache import remembered
 from fuseline.frontends.pytorch import notices, torch_internals
 from fuseline.frontends.pytorch.derivatives import Operator, differentiable
 from fuseline.frontends.pytorch.fallbacks import PLAIN
-from fuseline.frontends.pytorch.lowering import ChoiceError
+from fuseline.frontends.pytorch.lowering import ChoiceError, NoGainError
 from fuseline.frontends.pytorch.passes import Trace
 from fuseline.frontends.pytorch.recipes import Recipe, as_function, is_plain, key_of, start_passes
 from fuseline.frontends.pytorch.substitutions import run_substituted
@@ -23,6 +24,16 @@ from fuseline.ir.operators import DeclinedError
 from fuseline.ir.program import Fallback
 from fuseline.ir.terms import External
 from fuseline.runtime.runner import record
+
+
+class Tally(threading.local):
+    """How many pieces this thread has run, and how many of them in PyTorch, as nothing would have gained."""
+
+    pieces = 0
+    without_gain = 0
+
+
+tally = Tally()
 
 
 class Piece:
@@ -40,6 +51,7 @@ class Piece:
             variant = self._variants[key] = self._compile(arguments)
             if len(self._variants) > torch_internals.RECOMPILE_LIMIT:
                 self._variants.popitem(last=False)
+        tally.pieces += 1
         return variant(*arguments)
 
     def _compile(self, arguments: Sequence[Any]) -> Callable[..., Any]:
@@ -49,7 +61,7 @@ class Piece:
         except DeclinedError as declined:
             if not isinstance(declined, ChoiceError):
                 notices.tell(str(declined))
-            return _left_to_pytorch(self._module, str(declined))
+            return _left_to_pytorch(self._module, str(declined), isinstance(declined, NoGainError))
 
 
 class _Traced(NamedTuple):
@@ -137,10 +149,11 @@ def _state_of(tensor: Tensor) -> tuple[Any, ...]:
     return *_signature(tensor), tensor.requires_grad
 
 
-def _left_to_pytorch(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
+def _left_to_pytorch(module: fx.GraphModule, reason: str, is_without_gain: bool = False) -> Callable[..., Any]:
     instruction = Fallback(External("graph", reason), (), ())
 
     def run(*arguments: Any) -> Any:
+        tally.without_gain += is_without_gain
         start = time.perf_counter()
         results = module.forward(*arguments)
         record(instruction, time.perf_counter() - start, {})

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fuseline.frontends.pytorch import torch_internals
+from fuseline.frontends.pytorch.attention import Recognising
 from fuseline.frontends.pytorch.driver import current_options, why_no_kernels
 from fuseline.frontends.pytorch.interpolation import interpolate
 from fuseline.frontends.pytorch.tensors import our_dtype
@@ -22,7 +23,11 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def run_substituted(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
     """Runs it node by node, so that the traced operators know their layers."""
     substitutes = SUBSTITUTES | {torch_internals.traced_pad(): _pad}
-    with fx.traceback.preserve_node_meta(), torch_internals.only_function_mode(Substituting(substitutes)):
+    with (
+        fx.traceback.preserve_node_meta(),
+        torch_internals.only_function_mode(Substituting(substitutes)),
+        Recognising(),
+    ):
         return _Interpreter(module).run(*arguments)
 
 

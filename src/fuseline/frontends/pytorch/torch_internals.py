@@ -485,7 +485,9 @@ def run_backward(node: Any, gradients: list[torch.Tensor | None]) -> Sequence[to
 
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether `torch.func` or forward-mode differentiation follows it, which they cannot through a custom operator."""
-    return torch._C._are_functorch_transforms_active() or torch._unpack_dual(tensor, 0)[1] is not None
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return not torch.is_inference_mode_enabled() and torch._unpack_dual(tensor, 0)[1] is not None
 
 
 def is_global(value: object) -> bool:

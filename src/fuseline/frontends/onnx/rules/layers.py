@@ -1,20 +1,17 @@
 """Norms, reductions and linear layers."""
 
 from dataclasses import replace
-from math import prod
 
 import numpy
 
-from fuseline.frontends.onnx.items import Item, constant_item, require_field, reshaped
+from fuseline.frontends.onnx.items import Item, arranged_form, arranged_item, constant_item, require_field, reshaped
 from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.ir import activations, normalization, operators
-from fuseline.ir.layout import channels_last, dense_strides
+from fuseline.ir.arrangements import Arrangement, total_along
 from fuseline.ir.normalization import Scope
 from fuseline.ir.operators import DeclinedError, field_axis
-from fuseline.ir.terms import CHANNEL, Value, Window
-
-_ONE_VOXEL = Window((1, 1, 1), (1, 1, 1), (0, 0, 0))
+from fuseline.ir.terms import CHANNEL, Value
 
 
 def _vectors(lowering: Lowering, x: Item, *items: Item) -> list[Value]:
@@ -88,12 +85,18 @@ def softmax(lowering: Lowering, x: Item) -> Item:
 
 @lowers("ReduceMean", "ReduceSum", "GlobalAveragePool")
 def total(lowering: Lowering, x: Item, _: Item | None = None) -> Item:
-    field, rank, operator = lowering.field(x), len(x.shape), lowering.node.operator
+    require_field(x)
+    rank, operator = len(x.shape), lowering.node.operator
     axes = range(2, rank) if operator == "GlobalAveragePool" else lowering.get("axes")
     if not axes and (operator == "GlobalAveragePool" or lowering.get("noop_with_empty_axes")):
         return x
+    if (known := arranged_form(x)) and not known.arrangement.is_in_order:
+        return reshaped(
+            arranged_item(*total_along(lowering.builder, known, axes or range(rank), operator != "ReduceSum")),
+            lowering.result_shape,
+        )
     reduced = [field_axis(axis, rank) for axis in axes or range(rank)]
-    result = operators.total(lowering.builder, field, reduced, mean=operator != "ReduceSum")
+    result = operators.total(lowering.builder, lowering.field(x), reduced, mean=operator != "ReduceSum")
     return reshaped(computed(result, rank), lowering.result_shape)
 
 
@@ -109,7 +112,7 @@ def _product(lowering: Lowering, rows: Value, weight: Value) -> Value:
     if rows.shape[CHANNEL] != weight.shape[CHANNEL]:
         raise ValueError(f"it takes {weight.shape[CHANNEL]} features, and gets {rows.shape[CHANNEL]}")
     shape = (rows.shape[0], weight.shape[0], *rows.shape[2:])
-    return lowering.builder.convolve(rows, weight, _ONE_VOXEL, False, shape)
+    return lowering.builder.convolve(rows, weight, operators.ONE_VOXEL, False, shape)
 
 
 @lowers("Gemm")
@@ -131,11 +134,34 @@ def product(lowering: Lowering, left: Item, right: Item) -> Item:
     require_field(left)
     if len(left.shape) < 2 or len(right.shape) != 2:
         raise DeclinedError("only a product with one matrix has a kernel")
-    builder, weight = lowering.builder, _matrix(lowering, right, True)
-    if len(left.shape) == 2:
-        return computed(_product(lowering, lowering.field(left), weight), 2)
-    # The last axis is the channels of a field that is channels-last.
-    shape, result_shape = (1, left.shape[-1], 1, 1, prod(left.shape[:-1])), lowering.result_shape
-    field = _product(lowering, builder.view(lowering.dense(left), shape, channels_last(shape)), weight)
-    tensor = builder.export_as(field, channels_last(field.shape), result_shape, dense_strides(result_shape))
-    return Item(result_shape, tensor=tensor)
+    rows = _rows(left)
+    field = _product(lowering, lowering.field_as(left, rows), _matrix(lowering, right, True))
+    return arranged_item(field, rows.with_channels(right.shape[-1], -1))
+
+
+@lowers("LayerNormalization")
+def layer_norm(lowering: Lowering, x: Item, weight: Item, bias: Item | None = None) -> list[Item]:
+    require_field(x)
+    if lowering.get("axis") % len(x.shape) != len(x.shape) - 1:
+        raise DeclinedError("only a norm over the last axis alone is fused")
+    if numpy.broadcast_shapes(x.shape, *(each.shape for each in (weight, bias) if each)) != x.shape:
+        raise ValueError("its weight or its bias is larger than its input")
+    builder, rows = lowering.builder, _rows(x)
+    field, scale, shift = (
+        lowering.field_as(x, rows),
+        lowering.field_as(weight, rows),
+        lowering.field_as(bias, rows) if bias else None,
+    )
+    statistics = normalization.measure_voxels(builder, field, lowering.get("epsilon"))
+    results = [arranged_item(normalization.normalize_voxels(builder, field, statistics, scale, shift), rows)]
+    results += [
+        arranged_item(each, rows.with_channels(1, -1)) for each in (statistics.mean, statistics.inverse_deviation)
+    ]
+    return [result for result, name in zip(results, lowering.node.proto.output, strict=False) if name]
+
+
+def _rows(x: Item) -> Arrangement:
+    """With the last axis as the channels."""
+    if (known := arranged_form(x)) and known.arrangement.has_channels_at(-1):
+        return known.arrangement
+    return Arrangement.of_rows(x.shape[:-1], x.shape[-1]).reshaped(x.shape)

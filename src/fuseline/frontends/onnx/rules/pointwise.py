@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from fuseline.frontends.onnx.items import Item, require_field
+from fuseline.frontends.onnx.items import Item, arranged_form, arranged_item, field_shape, require_field
 from fuseline.frontends.onnx.lowering import Lowering
-from fuseline.frontends.onnx.rules.registry import computed, lowers
+from fuseline.frontends.onnx.rules.registry import lowers
 from fuseline.ir import activations, operators
+from fuseline.ir.arrangements import Arrangement
 from fuseline.ir.builder import Builder, Operand
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.terms import Function, Value
@@ -21,13 +22,16 @@ def pointwise(operator: str) -> Callable[[Formula], Formula]:
     def register(formula: Formula) -> Formula:
         @lowers(operator)
         def rule(lowering: Lowering, *items: Item | None) -> Item:
-            rank, builder = len(lowering.result_shape), lowering.builder
+            shape, builder = lowering.result_shape, lowering.builder
             require_field(lowering.inferred[0])
-            operands = (item and lowering.operand(item, rank) for item in items)
+            whole = [known for item in items if item and item.shape == shape and (known := arranged_form(item))]
+            latest = max(whole, key=lambda known: known.field.number, default=None)
+            frame = latest.arrangement if latest else Arrangement.in_order(field_shape(shape), shape)
+            operands = (item and lowering.operand(item, frame) for item in items)
             attributes = {name: value for name, value in lowering.node.attributes.items() if name != "consumed_inputs"}
             result = formula(builder, *operands, **attributes)
             # An operand that is handed on as it is may be the caller's.
-            return computed(builder.apply(Function.COPY, result) if result.strides else result, rank)
+            return arranged_item(builder.apply(Function.COPY, result) if result.strides else result, frame)
 
         return formula
 

@@ -5,13 +5,12 @@ from math import prod
 
 from onnx import TensorProto
 
-from fuseline.frontends.onnx.items import Item, field_shape, require_field, reshaped
+from fuseline.frontends.onnx.items import Item, arranged_form, arranged_item, field_shape, require_field, reshaped
 from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.frontends.onnx.rules.windows import resampled
 from fuseline.ir import maps, operators
 from fuseline.ir.dtypes import FLOAT32, OPAQUE
-from fuseline.ir.layout import dense_strides
 from fuseline.ir.operators import DeclinedError, field_axis
 from fuseline.ir.terms import CHANNEL, Function
 
@@ -48,12 +47,10 @@ def cast(lowering: Lowering, x: Item, like: Item | None = None) -> Item:
 def transpose(lowering: Lowering, x: Item) -> Item:
     require_field(x)
     order, shape = lowering.get("perm") or list(reversed(range(len(x.shape)))), lowering.result_shape
-    if x.field is None:
-        tensor = lowering.tensor(x)
-        return Item(shape, tensor=lowering.view(tensor, shape, tuple((tensor.strides or ())[axis] for axis in order)))
-    # The kernel that makes the field writes it in the new order.
-    strides = dense_strides(x.field.shape, [field_axis(axis, len(shape)) for axis in reversed(order)])
-    return Item(shape, tensor=lowering.builder.export_as(x.field, strides, shape, dense_strides(shape)))
+    if known := arranged_form(x):
+        return arranged_item(known.field, known.arrangement.permuted(order))
+    tensor = lowering.tensor(x)
+    return Item(shape, tensor=lowering.view(tensor, shape, tuple((tensor.strides or ())[axis] for axis in order)))
 
 
 @lowers("Expand")

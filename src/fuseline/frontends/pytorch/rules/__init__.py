@@ -3,9 +3,12 @@
 from fuseline.frontends.pytorch.rules import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     convolution,
+    dropout,
     normalization,
     reductions,
+    rows,
     shapes,
     windows,
 )

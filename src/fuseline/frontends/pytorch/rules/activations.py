@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch.fx import Node
 
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, Rule, example_of
-from fuseline.frontends.pytorch.rules.registry import aten, lowers
+from fuseline.frontends.pytorch.rules.registry import aten, pointwise
 from fuseline.ir import activations
 from fuseline.ir.builder import Builder, Operand
 from fuseline.ir.operators import DeclinedError
@@ -18,7 +18,7 @@ Formula = TypeVar("Formula", bound=Rule)
 
 def activation(*operators: Any) -> Callable[[Formula], Formula]:
     def register(function: Formula) -> Formula:
-        @lowers(*operators)
+        @pointwise(*operators)
         def rule(lowering: Lowering, *arguments: Any, **keywords: Any) -> Fields:
             rank = max(example_of(argument).dim() for argument in arguments if isinstance(argument, Node))
             fields = (lowering.field(a, rank) if isinstance(a, Node) else a for a in arguments)

@@ -7,7 +7,7 @@ from fuseline.frontends.pytorch.rules.registry import aten, lowers, only, requir
 from fuseline.ir.layout import as_field, planned
 from fuseline.ir.operators import DeclinedError, per_axis
 from fuseline.ir.terms import DEPTH, Shape, Statistic, Value, Window
-from fuseline.perf.delegation import delegation_saves
+from fuseline.perf.delegation import Layer, delegation_saves, library_seconds
 
 
 def _window(
@@ -74,13 +74,14 @@ def convolution_backward(
 
 def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, Shape, bool, bool]]) -> None:
     """Each part is a source, a result, whether it is transposed, and whether it is the weight gradient."""
-    options = lowering.options
+    options, batch = lowering.options, lowering.builder.typical_batch
     if options.force:
         return
-    batch = lowering.builder.typical_batch
-    saved = sum(
-        delegation_saves(planned(a, batch), planned(b, batch), window, t, g, options.machine, options.winograd)
-        for a, b, t, g in parts
-    )
+    layers = [Layer(source, result, window, transposed, gradient) for source, result, transposed, gradient in parts]
+    typical = (each._replace(source=planned(each.source, batch), result=planned(each.result, batch)) for each in layers)
+    saved = sum(delegation_saves(each, options.machine, options.winograd, options.has_onednn) for each in typical)
     if saved > 0:
         raise ChoiceError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")
+    lowering.convolution_seconds[lowering.node] = sum(
+        library_seconds(each, options.machine, options.has_onednn) for each in layers
+    )

@@ -7,9 +7,10 @@ from torch.fx import Node
 
 from fuseline.frontends.pytorch import fallbacks
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, Rule, example_of
-from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu
+from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu, rows_of
 from fuseline.frontends.pytorch.torch_internals import MEAN, NO_REDUCTION
 from fuseline.ir import activations, operators
+from fuseline.ir.arrangements import Arranged, total_along
 from fuseline.ir.builder import Operand
 from fuseline.ir.layout import dense_strides
 from fuseline.ir.operators import DeclinedError, field_axis
@@ -20,7 +21,16 @@ def _reduction(mean: bool) -> Rule:
     def rule(
         lowering: Lowering, x: Node, axes: list[int] | None = None, keepdim: bool = False, dtype: Any = None
     ) -> Fields:
-        reduced = [field_axis(axis, example_of(x).dim()) for axis in axes] if axes else range(RANK)
+        rank = example_of(x).dim()
+        known = lowering.computed(x)
+        # As for the bias of a linear layer.
+        is_free = not (known and known.arrangement.is_in_order)
+        if is_free and rank > 1 and sorted(axis % rank for axis in axes or ()) == list(range(rank - 1)):
+            known = Arranged(lowering.field_as(x, rows := rows_of(lowering, x)), rows)
+        if known and not known.arrangement.is_in_order:
+            field, arrangement = total_along(lowering.builder, known, axes or range(rank), mean)
+            return Arranged(field, arrangement.reshaped(lowering.result_shape))
+        reduced = [field_axis(axis, rank) for axis in axes] if axes else range(RANK)
         return operators.total(lowering.builder, lowering.field(x), reduced, mean)
 
     return rule

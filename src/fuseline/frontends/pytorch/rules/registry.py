@@ -7,19 +7,34 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, Rule
+from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, Rule, example_of
+from fuseline.ir.arrangements import Arrangement
 from fuseline.ir.builder import Operand
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.terms import Value
 
 aten = torch.ops.aten
 RULES: dict[Any, Rule] = {}
+_RESHAPES = aten.view.default, aten._unsafe_view.default
 ALIASES = (aten.detach.default, aten.alias.default)
 
 
 def lowers(*operators: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
+
+
+def pointwise(*operators: Any) -> Callable[[Rule], Rule]:
+    """As `lowers`, for operators that take fields of any arrangement."""
+
+    def register(rule: Rule) -> Rule:
+        @lowers(*operators)
+        def arranged(lowering: Lowering, /, *arguments: Any, **keywords: Any) -> Fields:
+            return lowering.pointwise(lambda: rule(lowering, *arguments, **keywords))
+
         return rule
 
     return register
@@ -37,6 +52,20 @@ def operands(lowering: Lowering, *arguments: Node | float) -> list[Operand]:
         raise DeclinedError("the kernels take real numbers")
     rank = len(lowering.result_shape)
     return [lowering.field(a, rank) if isinstance(a, Node) else float(a) for a in arguments]
+
+
+def rows_of(lowering: Lowering, x: Node) -> Arrangement:
+    """With its last axis as the channels: as it is, or so that the reshape after a flat product can be undone."""
+    if (known := lowering.arranged(x)) and known.arrangement.has_channels_at(-1):
+        return known.arrangement
+    *leading, channels = shape = example_of(x).shape
+    if (
+        x.target in _RESHAPES
+        and len(shape) == 2
+        and (before := example_of(x.all_input_nodes[0]).shape)[-1:] == (channels,)
+    ):
+        leading = list(before[:-1])
+    return Arrangement.of_rows(leading, channels).reshaped(shape)
 
 
 def only(wanted: list[bool], results: Sequence[Value]) -> Fields:

@@ -9,6 +9,7 @@ from torch.fx import Node
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
 from fuseline.frontends.pytorch.rules.registry import ALIASES, aten, lowers, operands
 from fuseline.ir import operators
+from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.layout import as_field
 from fuseline.ir.operators import DeclinedError, field_axis
 from fuseline.ir.terms import CHANNEL, Function
@@ -17,9 +18,23 @@ from fuseline.ir.terms import CHANNEL, Function
 @lowers(*ALIASES, aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
 @lowers(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def reshape(lowering: Lowering, x: Node, *_: Any) -> Fields:
-    if [size for size in example_of(x).shape if size != 1] != [size for size in lowering.result_shape if size != 1]:
-        raise DeclinedError("it changes more than unit axes")
-    return lowering.any_field(x)
+    if not (known := lowering.arranged(x)):
+        raise DeclinedError("its operand is in memory, where strides say the same")
+    return Arranged(known.field, known.arrangement.reshaped(lowering.result_shape))
+
+
+@lowers(aten.permute.default)
+def permute(lowering: Lowering, x: Node, order: list[int]) -> Fields:
+    if not (known := lowering.arranged(x)):
+        known = Arranged(field := lowering.field(x), Arrangement.in_order(field.shape, example_of(x).shape))
+    return Arranged(known.field, known.arrangement.permuted(order))
+
+
+@lowers(aten.transpose.int, aten.t.default)
+def transpose(lowering: Lowering, x: Node, first: int = 0, second: int = -1) -> Fields:
+    if order := list(range(example_of(x).dim())):
+        order[first], order[second] = order[second], order[first]
+    return permute(lowering, x, order)
 
 
 @lowers(aten.expand.default)

@@ -131,7 +131,7 @@ def _max_pool(
     if window.kernel[-1] > WIDEST_MAX_POOL:
         raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
     largest, winners = lowering.builder.max_pool(field, window, as_field(result.shape))
-    lowering.winners[lowering.node] = winners, window
+    lowering.winners[lowering.node] = winners, window, ()
     return [largest, partial(_indices, lowering, winners, window, field.shape[DEPTH:])]
 
 
@@ -151,9 +151,17 @@ def _indices(lowering: Lowering, winners: Value, window: Window, extent: Shape, 
 def _adaptive_max_pool(axes: int, lowering: Lowering, x: Node, sizes: list[int]) -> Fields:
     shapes = example_of(x).shape, lowering.node.meta["val"][0].shape
     pairs = list(zip(*(_voxel_axes(lowering, shape, axes) for shape in shapes), strict=True))
-    if any(outputs == 0 or inputs % outputs for inputs, outputs in pairs):
-        raise DeclinedError("its windows differ in size")
-    return _max_pool(axes, lowering, x, [inputs // outputs for inputs, outputs in pairs])
+    lowering.require_field(lowering.node.meta["val"][0])
+    if not any(inputs % outputs for inputs, outputs in pairs):
+        return _max_pool(axes, lowering, x, [inputs // outputs for inputs, outputs in pairs])
+    field, shape = lowering.field(x), as_field(shapes[1])
+    kernel, gathers = zip(*map(maps.even_windows, field.shape[DEPTH:], shape[DEPTH:]), strict=True)
+    if kernel[-1] > WIDEST_MAX_POOL:
+        raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
+    window = Window(kernel, kernel, (0, 0, 0), groups=shape[CHANNEL])
+    largest, winners = lowering.builder.max_pool(lowering.builder.resample(field, gathers), window, shape)
+    lowering.winners[lowering.node] = winners, window, gathers
+    return [largest, None]
 
 
 @lowers(aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default)
@@ -161,10 +169,12 @@ def _adaptive_max_pool(axes: int, lowering: Lowering, x: Node, sizes: list[int])
 def max_pool_backward(lowering: Lowering, gradient: Node, *arguments: Any) -> Fields:
     if (forward := source_of(arguments[-1])) not in lowering.winners:
         raise DeclinedError("its forward pass was left to PyTorch")
-    winners, window = lowering.winners[forward]
-    return lowering.builder.max_pool_gradient(
-        lowering.field(gradient), winners, window, as_field(lowering.result_shape)
-    )
+    builder, (winners, window, gathers) = lowering.builder, lowering.winners[forward]
+    if not gathers:
+        return builder.max_pool_gradient(lowering.field(gradient), winners, window, as_field(lowering.result_shape))
+    gathered = (*winners.shape[:DEPTH], *map(int.__mul__, winners.shape[DEPTH:], window.kernel))
+    spread = builder.max_pool_gradient(lowering.field(gradient), winners, window, gathered)
+    return builder.resample(spread, list(map(maps.transposed, gathers)))
 
 
 for _axes in (2, 3):

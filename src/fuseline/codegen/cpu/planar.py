@@ -1,0 +1,40 @@
+"""A convolution with too few channels to fill a vector, whose vectors run along the width instead.
+
+Its fields and its staged boxes lie in planes. The matrix product broadcasts weights, where the dense one does inputs.
+"""
+
+from fuseline.codegen.cpu.code import dot
+from fuseline.codegen.cpu.product import RegisterTile, grid_offsets
+from fuseline.codegen.cpu.staging import Channels, each_tap, locate_box, make_sides
+from fuseline.codegen.cpu.statistics import Parts
+from fuseline.codegen.cpu.task import Task
+from fuseline.ir.kernels import Correlate
+
+
+def generate_planar(task: Task, kernel: Correlate) -> None:
+    convolution, schedule, (*outer, width) = kernel.convolution, kernel.schedule, kernel.cuts
+    inputs, outputs = make_sides(task, kernel, gradient=False)
+    place, (*_, depth_stride, height_stride, width_stride, row_stride, _) = (
+        locate_box(task, kernel, task.index),
+        kernel.filters.strides,
+    )
+    inputs.load(kernel.prologue, place, Channels(0, convolution.input_channels, None))
+    vectors = range(0, schedule.rows[-1], task.lanes)
+    with task.loops(place.cells, schedule.rows) as cell:
+        tile = RegisterTile(task, range(convolution.output_channels), vectors)
+        with (
+            each_tap(task, outer, [0, 0], place.tile_at(cell, schedule.rows)) as (taps, places),
+            task.loop(0, convolution.input_channels) as channel,
+        ):
+            weights = task.offset(task.argument(0), dot([*taps, channel], [depth_stride, height_stride, row_stride]))
+            line = dot([*places, channel], [*inputs.slot_layout.strides[1:-1], inputs.slot_layout.vector_stride])
+            source = task.offset(inputs.slots, dot(cell, inputs.cell_strides) + line)
+            for tap, met in width.phase_taps(0):
+                tile.accumulate(task.offset(weights, tap * width_stride), task.offset(source, met))
+        planes = grid_offsets([convolution.output_channels], [outputs.slot_layout.vector_stride])
+        for value, address in tile.results(
+            task.offset(outputs.slots, dot(cell, outputs.cell_strides)), planes, vectors
+        ):
+            task.store(value, address)
+    parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
+    outputs.run(kernel.epilogue, place, Channels(0, convolution.output_channels, None), parts)

@@ -1,0 +1,17 @@
+"""A dilated axis as a plain one: its sub-grids, laid end to end with zeros between them."""
+
+from typing import NamedTuple
+
+
+class Grids(NamedTuple):
+    """The place `grid * period + index` holds the voxel `first + grid + step * index`, or a zero if there is none."""
+
+    voxels: int
+    first: int
+    """Above minus `step`, so only a grid's first place can lie before the field."""
+    step: int
+    period: int
+
+    def holds(self, place: int) -> bool:
+        grid, index = divmod(place, self.period)
+        return 0 <= self.first + grid + self.step * index < self.voxels
