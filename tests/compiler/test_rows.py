@@ -6,6 +6,7 @@ from hypothesis import given, strategies
 from support import Function, assert_matches_float64, fewer_examples, on_target, randomized, targets
 from torch import nn
 
+import fuseline
 from fuseline.ir.kernels import Remap, Sweep, Tiled
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
@@ -68,3 +69,9 @@ def test_operands_in_different_arrangements_meet(random):
         return mixed.reshape(shape).exp(), left.sum(axis), mixed.softmax(1)
 
     assert_matches_float64(Function(function), *torch.randn(2, 3, 3, 3, 3), fallbacks=None)
+
+
+def test_a_view_as_another_type_is_not_taken_for_new_strides():
+    x = torch.randn(2, 3, 4)
+    model = Function(lambda _, bits: bits.view(torch.float32).mT * 2)
+    assert torch.equal(fuseline.compile(model)(x.view(torch.int32)), x.mT * 2)

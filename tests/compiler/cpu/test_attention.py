@@ -72,14 +72,14 @@ def scaled_afterwards(self, q, k, v):
 
 def without_a_gradient(self, q, k, v):
     with torch.no_grad():
-        weights = (q @ k.mT).softmax(-1)
-    return weights @ v
+        scores = q @ k.mT
+    return (scores + self.bias).softmax(-1) @ v
 
 
 @pytest.mark.parametrize(
     ("function", "kernels"),
-    [(each, 2) for each in (in_windows, by_einsum, in_place, shared_keys)]
-    + [(each, 0) for each in (across_queries, changed_through_a_view, scaled_afterwards, without_a_gradient)],
+    [(each, 2) for each in (in_windows, by_einsum, in_place, shared_keys, without_a_gradient)]
+    + [(each, 0) for each in (across_queries, changed_through_a_view, scaled_afterwards)],
 )
 def test_spellings_and_what_only_looks_like_them(function, kernels):
     layers = {"bias": nn.Parameter(torch.randn(2, 13, 13)), "mask": torch.randn(3, 13, 13), "dropout": nn.Dropout(0.0)}

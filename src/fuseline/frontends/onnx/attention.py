@@ -40,6 +40,8 @@ def _transposes_second(node: Node, items: Sequence[Item]) -> bool | None:
     """None unless it is a product of matrices."""
     if len(items) != 2 or min(len(item.shape) for item in items) < 2 or node.operator not in ("MatMul", "Einsum"):
         return None
+    if not all(math.prod(item.shape) for item in items):
+        return None
     transposes = node.operator == "Einsum" and attention.transposes_second(node.attributes["equation"])
     return transposes if items[0].shape[-1] == items[1].shape[-1 if transposes else -2] else None
 

@@ -62,7 +62,8 @@ class Recognising(TorchFunctionMode):
             keeps_size = result.shape[-2:] == arguments[position].shape[-2:]
             if earlier and keeps_size and (position == 0 or name in ("add", "mul")):
                 scores = _STEPS[name](earlier, result, others, keywords)
-        if scores:
+        # Gradients that were off for a step must not be led round it.
+        if scores and result.requires_grad == any(term.tensor.requires_grad for term in scores.terms):
             self._noted[id(result)] = result, scores
         return result
 
@@ -78,7 +79,7 @@ def _suits(tensor: object) -> bool:
 
 
 def _term(tensor: Tensor, scores: Tensor) -> _Term:
-    return _Term(tensor, tuple(scores.shape[:-2]))
+    return _Term(tensor if torch.is_grad_enabled() else tensor.detach(), tuple(scores.shape[:-2]))
 
 
 def _factors(name: str, arguments: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
@@ -145,9 +146,7 @@ def _attend(scores: _Scores, weights: Tensor, values: Tensor, product: Tensor) -
     """`product` is the result without us."""
     terms = [*scores.terms[:2], _term(values, product), *scores.terms[2:]]
     learning = sum(term.tensor.requires_grad for term in terms[3:])
-    # Without a gradient somewhere on the way, the operator would lead one round that place.
-    is_cut = torch.is_grad_enabled() and weights.requires_grad != any(t.tensor.requires_grad for t in scores.terms)
-    if is_cut or learning > 1 or weights.shape[:-2] != product.shape[:-2]:
+    if learning > 1 or weights.shape[:-2] != product.shape[:-2]:
         return product
     if not (batch := common_batch([term.batch for term in terms])):
         return product

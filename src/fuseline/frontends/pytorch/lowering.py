@@ -92,7 +92,7 @@ class Lowering:
         if (known := self._fields.get(node)) and known.arrangement == wanted:
             return known.field
         # Strides say all that a view does, so PyTorch need not make it.
-        while node not in self._tensors and _operator_name(node).removeprefix("aten.") in _SAME_START:
+        while node not in self._tensors and _only_changes_strides(node):
             node = node.all_input_nodes[0]
         return self.builder.view(self.tensor(node), wanted.shape, wanted.strides(example.stride()))
 
@@ -328,6 +328,11 @@ def _is_in_effect_order(node: fx.Node) -> bool:
 
 def _is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
+
+
+def _only_changes_strides(node: fx.Node) -> bool:
+    is_listed = _operator_name(node).removeprefix("aten.") in _SAME_START
+    return is_listed and example_of(node).dtype == example_of(node.all_input_nodes[0]).dtype
 
 
 def is_tangent(placeholder: fx.Node) -> bool:
