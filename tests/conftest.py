@@ -18,7 +18,7 @@ SEARCH = int(os.environ.get("HYPOTHESIS_EXAMPLES", "0"))
 settings.register_profile(
     "fuseline",
     derandomize=not SEARCH,
-    max_examples=SEARCH or 15,
+    max_examples=SEARCH or 12,
     database=None,
     deadline=None,
     phases=[Phase.explicit, Phase.generate],

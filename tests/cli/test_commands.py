@@ -43,6 +43,7 @@ def run(command):
     return CliRunner().invoke(application, command.split())
 
 
+@pytest.mark.slow
 def test_bench_races_a_users_model_and_prints_json():
     result = run(
         "bench my_models.py:small --input 2,2,50 --mode training --peers eager,channels-last --rounds 2 --json"

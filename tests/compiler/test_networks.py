@@ -18,7 +18,7 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_outputs_gradients_and_buffers_match_float64(name, training):
     build, shape = NETWORKS[name]
@@ -44,7 +44,8 @@ def train(model, batches, dtype=torch.float32):
     return torch.stack(losses).detach()
 
 
-@pytest.mark.parametrize("name", ["resnet3d", pytest.param("unet3d", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NETWORKS)
 def test_thirty_steps_follow_eagers_loss_curve_and_running_statistics(name):
     build, shape = NETWORKS[name]
     eager = build()

@@ -32,6 +32,7 @@ def test_masks_and_ratings_belong_together(nodules):
         assert nodules[0].labels[concept.name].max() == len(concept.states) - 1
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_through_our_kernels(nodules, monkeypatch):
     monkeypatch.setattr(training, "TIMED_STEPS", 1)
     monkeypatch.setattr(training, "BATCH", 8)

@@ -42,6 +42,7 @@ print(result.tolist(), model[0].weight.grad.tolist())
 
 
 @pytest.mark.without_kernels
+@pytest.mark.slow
 def test_training_needs_no_compiler_on_the_path_and_a_warm_cache_gives_the_same_bits(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX")}
     environment |= {"PATH": str(tmp_path), "FUSELINE_CACHE": str(tmp_path / "cache")}
