@@ -26,8 +26,8 @@ from fuseline.scans.windows import Box
 from fuseline.settings import read_settings
 
 # Beyond the harmless bytes, weights are packed anew for each window while that adds at most this share to all that a
-# window moves. With a 128³ patch on an Emerald Rapids Xeon, it saves 300 MiB for 2% of the time.
-REPACKED_SHARE, HARMLESS_BYTES = 1 / 16, 64 << 20
+# window moves. With a 128³ patch, that saves about 500 MiB for a few per cent of the time.
+REPACKED_SHARE, HARMLESS_BYTES = 1 / 10, 64 << 20
 
 
 class Ensemble:
