@@ -105,7 +105,9 @@ def eager_steps(case, training):
     steps, model = {}, case.model.train(training)
     with torch.no_grad():
         gradient = torch.randn(copy.deepcopy(model)(case.x).shape) if training else None
-    for layout in (torch.contiguous_format, *filter(None, [FORMATS.get(case.x.dim())])):
+    # One channel lies the same in both, and PyTorch 2.13 corrupts its heap on some such layers in channels-last.
+    other = FORMATS.get(case.x.dim()) if case.x.shape[1] > 1 else None
+    for layout in (torch.contiguous_format, *filter(None, [other])):
         x, incoming = (None if each is None else each.to(memory_format=layout) for each in (case.x, gradient))
         steps[layout] = step_of(copy.deepcopy(model).to(memory_format=layout), x, incoming)
     return steps, gradient
