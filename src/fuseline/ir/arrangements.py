@@ -5,11 +5,12 @@ from math import prod
 from typing import NamedTuple, Self
 
 from fuseline.ir.builder import Builder
+from fuseline.ir.layout import as_field
 from fuseline.ir.operators import DeclinedError, total
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, Shape, Value
 
 # A matrix with more rows than this is no batch of samples.
-MOST_SAMPLES = 65
+MOST_SAMPLES = 64
 
 
 class Arrangement(NamedTuple):
@@ -24,9 +25,16 @@ class Arrangement(NamedTuple):
         return cls(field, (tuple(axis for axis in range(RANK) if field[axis] > 1),)).reshaped(sizes)
 
     @classmethod
+    def of_tensor(cls, sizes: Sequence[int], rank: int | None = None) -> Self:
+        """Each axis is one of the field's, after broadcasting to `rank` axes."""
+        padded = (1,) * ((rank or 0) - len(sizes)) + tuple(sizes)
+        return cls.in_order(as_field(padded), padded)
+
+    @classmethod
     def of_rows(cls, leading: Sequence[int], channels: int) -> Self:
         """A tensor whose last axis is the channels. Its first is the batch, and those between are voxels."""
-        batch, *voxels = [1, *leading] if len(leading) < 2 and prod(leading) not in range(2, MOST_SAMPLES) else leading
+        has_batch = len(leading) > 1 or 1 < prod(leading) <= MOST_SAMPLES
+        batch, *voxels = leading if has_batch else [1, *leading]
         extent = [1] * (RANK - DEPTH) + [size for size in voxels if size > 1]
         shape = (batch, channels, prod(extent[:-2]), *extent[-2:])
         order = tuple(axis for axis in (BATCH, *range(DEPTH, RANK), CHANNEL) if shape[axis] > 1)

@@ -54,7 +54,7 @@ def attend(builder: Builder, operands: Sequence[Value], scale: float, sizes: Sha
     """
     shape = (*operands[0].shape[:-1], operands[2].shape[-1])
     result = builder.tensor(shape, dense_strides(shape))
-    builder.attention(Attention(scale), operands, [result])
+    builder.external(Attention(scale), operands, [result])
     return builder.alias(result, sizes, dense_strides(sizes))
 
 
@@ -78,7 +78,7 @@ def gradient_shares(
     if learning is not None:
         shape = (*parts[:BATCH_AXES], queries[-2], keys[-2])
         results.append(builder.tensor(shape, dense_strides(shape, _QUERIES_INNERMOST)))
-    builder.attention(Attention(scale, tuple(parts)), [gradient, *operands], results)
+    builder.external(Attention(scale, tuple(parts)), [gradient, *operands], results)
     return results
 
 

@@ -78,10 +78,8 @@ class Builder:
         """A tensor that the frontend makes: a gradient, or the result of an external operation."""
         return Value(next(self._numbers), tuple(shape), dtype, tuple(strides))
 
-    def external(self, operation: External, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
-        self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), self.backward, self.origin))
-
-    def attention(self, operation: Attention, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+    def external(self, operation: External | Attention, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+        """An operation on whole tensors in memory, into which nothing is fused."""
         self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), self.backward, self.origin))
 
     def alias(self, tensor: Value, shape: Sequence[int], strides: Sequence[int]) -> Value:
@@ -90,11 +88,10 @@ class Builder:
         self.nodes.append(Node(View(), (tensor,), (result,), self.backward))
         return result
 
-    def field(self, tensor: Value, rank: int | None = None) -> Value:
-        """Sees a tensor as a field, after broadcasting it to `rank` axes."""
+    def field(self, tensor: Value) -> Value:
+        """Sees a tensor as a field."""
         assert tensor.strides is not None
-        missing = 0 if rank is None else rank - len(tensor.shape)
-        return self.view(tensor, as_field((1,) * missing + tensor.shape), as_field((0,) * missing + tensor.strides, 0))
+        return self.view(tensor, as_field(tensor.shape), as_field(tensor.strides, 0))
 
     def view(self, tensor: Value, shape: Shape, strides: Shape) -> Value:
         """Sees a tensor's memory as any field."""

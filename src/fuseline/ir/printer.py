@@ -63,8 +63,7 @@ def _kernel(kernel: Kernel) -> str:
         case Pool() | Remap():
             return f"{_body(kernel.prologue)} {anchor_name(kernel)} {_body(kernel.epilogue)}"
         case Attend():
-            name = "attention gradient" if kernel.parts else "attention"
-            return f"{name}, {_by(kernel.batch)} heads, {kernel.queries} queries, {kernel.keys} keys"
+            return f"{anchor_name(kernel)}, {_by(kernel.batch)} heads, {kernel.queries} queries, {kernel.keys} keys"
         case Merge():
             return f"merge {kernel.statistic.value}"
     return "pack weight" if isinstance(kernel, Pack) else "unpack weight gradient"

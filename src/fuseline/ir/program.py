@@ -81,14 +81,14 @@ def kind_of(launch: Launch) -> str:
             return "input gradient" if launch.backward else "convolution"
         case CorrelateGradient():
             return "weight gradient"
-        case Attend():
-            return "attention gradient" if kernel.parts else "attention"
-        case Pool() | Remap():
+        case Attend() | Pool() | Remap():
             return anchor_name(kernel)
     return type(kernel).__name__.lower()
 
 
-def anchor_name(kernel: Pool | Remap) -> str:
+def anchor_name(kernel: Attend | Pool | Remap) -> str:
+    if isinstance(kernel, Attend):
+        return "attention gradient" if kernel.parts else "attention"
     if isinstance(kernel, Pool):
         return "max pool gradient" if kernel.gradient else "max pool"
     return "resample" if isinstance(kernel.operation, Resample) else "reduce channels"

@@ -78,7 +78,7 @@ def reshaped(item: Item, shape: Shape) -> Item:
 
 def arranged_item(field: Value, arrangement: Arrangement) -> Item:
     shape = arrangement.sizes
-    if len(shape) <= RANK and arrangement == Arrangement.in_order(as_field(shape), shape):
+    if len(shape) <= RANK and arrangement == Arrangement.of_tensor(shape):
         return Item(shape, field=field)
     return Item(shape, arranged=Arranged(field, arrangement))
 
@@ -118,8 +118,7 @@ class Forms:
         for known in (item.field, item.source and item.source.field):
             if known and known.shape == field_shape(item.shape, rank):
                 return known
-        sizes = (1,) * ((rank or 0) - len(item.shape)) + item.shape
-        return self.field_as(item, Arrangement.in_order(as_field(sizes), sizes))
+        return self.field_as(item, Arrangement.of_tensor(item.shape, rank))
 
     def field_as(self, item: Item, whole: Arrangement) -> Value:
         """As a field that broadcasts to one of this arrangement."""

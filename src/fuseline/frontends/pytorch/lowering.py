@@ -82,8 +82,7 @@ class Lowering:
     def field(self, node: fx.Node, rank: int | None = None) -> Value:
         """The node as a field, broadcast to `rank` axes."""
         self.require_field(example := example_of(node))
-        sizes = (1,) * (0 if rank is None else rank - example.dim()) + tuple(example.shape)
-        return self.field_as(node, self._frame or Arrangement.in_order(as_field(sizes), sizes))
+        return self.field_as(node, self._frame or Arrangement.of_tensor(example.shape, rank))
 
     def field_as(self, node: fx.Node, whole: Arrangement) -> Value:
         """The node as a field that broadcasts to one of this arrangement."""

@@ -26,7 +26,7 @@ from fuseline.scans.windows import Box
 from fuseline.settings import read_settings
 
 # Beyond the harmless bytes, weights are packed anew for each window while that adds at most this share to all that a
-# window moves. With a 128³ patch, that saves about 500 MiB for a few per cent of the time.
+# window moves. With a 128³ patch, that saves about 500 MiB.
 REPACKED_SHARE, HARMLESS_BYTES = 1 / 10, 64 << 20
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from fuseline.frontends.onnx.items import Item, arranged_form, arranged_item, field_shape, require_field
+from fuseline.frontends.onnx.items import Item, arranged_form, arranged_item, require_field
 from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import lowers
 from fuseline.ir import activations, operators
@@ -26,7 +26,7 @@ def pointwise(operator: str) -> Callable[[Formula], Formula]:
             require_field(lowering.inferred[0])
             whole = [known for item in items if item and item.shape == shape and (known := arranged_form(item))]
             latest = max(whole, key=lambda known: known.field.number, default=None)
-            frame = latest.arrangement if latest else Arrangement.in_order(field_shape(shape), shape)
+            frame = latest.arrangement if latest else Arrangement.of_tensor(shape)
             operands = (item and lowering.operand(item, frame) for item in items)
             attributes = {name: value for name, value in lowering.node.attributes.items() if name != "consumed_inputs"}
             result = formula(builder, *operands, **attributes)

@@ -2,8 +2,8 @@
 
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, example_of
-from fuseline.frontends.pytorch.rules.registry import aten, lowers, only, require_cpu
+from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
+from fuseline.frontends.pytorch.rules.registry import aten, delegate_if_faster, lowers, only, require_cpu
 from fuseline.ir.layout import as_field, planned
 from fuseline.ir.operators import DeclinedError, per_axis
 from fuseline.ir.terms import DEPTH, Shape, Statistic, Value, Window
@@ -80,8 +80,7 @@ def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, S
     layers = [Layer(source, result, window, transposed, gradient) for source, result, transposed, gradient in parts]
     typical = (each._replace(source=planned(each.source, batch), result=planned(each.result, batch)) for each in layers)
     saved = sum(delegation_saves(each, options.machine, options.winograd, options.has_onednn) for each in typical)
-    if saved > 0:
-        raise ChoiceError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")
+    delegate_if_faster(saved)
     lowering.convolution_seconds[lowering.node] = sum(
         library_seconds(each, options.machine, options.has_onednn) for each in layers
     )

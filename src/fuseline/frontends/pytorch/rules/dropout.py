@@ -10,7 +10,6 @@ from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
 from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu, source_of
 from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.dtypes import BOOL
-from fuseline.ir.layout import as_field
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.terms import External, Value
 
@@ -23,7 +22,7 @@ def dropout(lowering: Lowering, x: Node, share: float, training: bool | None) ->
         raise DeclinedError("it drops all or nothing")
     builder, known, like = lowering.builder, lowering.computed(x), torch.empty_like(example_of(x))
     shape, strides = tuple(like.shape), like.stride()
-    frame = known.arrangement if known else Arrangement.in_order(as_field(shape), shape)
+    frame = known.arrangement if known else Arrangement.of_tensor(shape)
     field, drawn = lowering.field_as(x, frame), builder.tensor(shape, strides)
     call = Call(Named("bernoulli"), (shape, strides, 1 - share), {})
     builder.external(External("bernoulli", "the numbers are to be eager's", call, has_effect=True), [], [drawn])

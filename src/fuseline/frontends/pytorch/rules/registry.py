@@ -40,6 +40,12 @@ def pointwise(*operators: Any) -> Callable[[Rule], Rule]:
     return register
 
 
+def delegate_if_faster(saved: float) -> None:
+    """Leaves the operator to PyTorch if that is predicted to save some seconds."""
+    if saved > 0:
+        raise ChoiceError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")
+
+
 def require_cpu(lowering: Lowering, otherwise: str) -> None:
     """A GPU has no kernels with an anchor."""
     if lowering.options.machine.target.is_gpu:

@@ -5,12 +5,12 @@ from math import prod
 
 from torch.fx import Node
 
-from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, example_of
-from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu, rows_of, source_of
+from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
+from fuseline.frontends.pytorch.rules.registry import aten, delegate_if_faster, lowers, require_cpu, rows_of, source_of
 from fuseline.ir import normalization
 from fuseline.ir.activations import scaled
 from fuseline.ir.arrangements import Arranged, Arrangement
-from fuseline.ir.layout import as_field, planned
+from fuseline.ir.layout import planned
 from fuseline.ir.operators import ONE_VOXEL, DeclinedError
 from fuseline.ir.terms import Shape, Value
 from fuseline.perf.delegation import product_delegation_saves
@@ -39,10 +39,10 @@ def product(lowering: Lowering, left: Node, right: Node) -> Fields:
 def _linear(lowering: Lowering, x: Node, weight: Node) -> Arranged:
     _require_matrices(lowering, x, weight)
     inputs, outputs = example_of(weight).shape
-    rows, sizes = rows_of(lowering, x), (outputs, inputs)
+    rows = rows_of(lowering, x)
     result = rows.with_channels(outputs, -1)
     _require_gain(lowering, rows.shape, result.shape, False, [x])
-    filters = lowering.field_as(weight, Arrangement.in_order(as_field(sizes), sizes).permuted(_TRANSPOSED))
+    filters = lowering.field_as(weight, Arrangement.of_tensor((outputs, inputs)).permuted(_TRANSPOSED))
     field = lowering.builder.convolve(lowering.field_as(x, rows), filters, ONE_VOXEL, False, result.shape)
     return Arranged(field, result)
 
@@ -68,8 +68,7 @@ def _require_gain(lowering: Lowering, source: Shape, result: Shape, gradient: bo
     batch = lowering.builder.typical_batch
     shapes = planned(source, batch), planned(result, batch)
     unstored = sum(prod(planned(known.field.shape, batch)) for known in map(lowering.computed, operands) if known)
-    if (saved := product_delegation_saves(*shapes, gradient, unstored, lowering.options.machine)) > 0:
-        raise ChoiceError(f"PyTorch's kernel is predicted to be {saved * 1e3:.2f} ms faster or more on this shape")
+    delegate_if_faster(product_delegation_saves(*shapes, gradient, unstored, lowering.options.machine))
 
 
 @lowers(aten.native_layer_norm.default)
