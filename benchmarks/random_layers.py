@@ -5,13 +5,14 @@ It plans without calibration, checks results before it times them, and exits wit
 
 import argparse
 import copy
+import itertools
 import math
 import os
 import random
 import statistics
 import sys
 import tempfile
-import time
+import timeit
 from typing import NamedTuple
 
 import torch
@@ -114,10 +115,10 @@ def eager_steps(case, training):
 
 
 def seconds_of(step):
+    """The least of a few, unless it is long anyway."""
     step()
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+    first = timeit.timeit(step, number=1)
+    return first if first > 10 * SHORTEST_SECONDS else min(timeit.repeat(step, number=1, repeat=3))
 
 
 def speedup(case, training):
@@ -143,13 +144,14 @@ def speedup(case, training):
 
 
 def cases(seed):
+    """With the number of its draw, which is the same on every machine. Which draws are long enough is not."""
     chance = random.Random(seed)
-    while True:
+    for number in itertools.count():
         torch.manual_seed(chance.getrandbits(32))
         if case := draw(chance):
             steps, _ = eager_steps(case, training=False)
             if SHORTEST_SECONDS <= min(map(seconds_of, steps.values())) <= LONGEST_SECONDS:
-                yield case
+                yield number, case
 
 
 def main():
@@ -162,13 +164,13 @@ def main():
     found = {"inference": [], "training": []}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FUSELINE_CACHE"] = options.cache or cache
-        for number, case in zip(range(options.count), cases(options.seed), strict=False):
+        for number, case in itertools.islice(cases(options.seed), options.count):
             line = []
             for mode, speedups in found.items():
                 *ratios, seconds = speedup(case, mode == "training")
                 speedups.append(ratios)
                 line.append(f"{mode} {seconds * 1e3:6.1f} ms {ratios[0]:5.2f}× {ratios[1]:5.2f}×")
-            print(f"{number:3}  {'  '.join(line)}  {case.name}", flush=True)
+            print(f"{number:4}  {'  '.join(line)}  {case.name}", flush=True)
             torch.compiler.reset()
     for mode, speedups in found.items():
         for peer, ratios in zip(("the faster layout", "the same layout"), zip(*speedups, strict=True), strict=True):

@@ -1,27 +1,50 @@
 """NumPy arrays as a program's buffers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
 
+from fuseline.ir.dtypes import DType
 from fuseline.ir.layout import reach, significant
 from fuseline.ir.program import Fallback
-from fuseline.ir.terms import Value
-from fuseline.runtime.pool import LINE_BYTES, pool
+from fuseline.ir.terms import Shape, Value
+from fuseline.runtime.pool import LINE_BYTES, Pool, pool
 from fuseline.runtime.threads import Dispatch, best_threads
 
 Array = NDArray[Any]
 
 
 def empty(value: Value) -> Array:
-    size = reach(value.shape, value.strides or ()) * value.dtype.itemsize
-    if (block := pool.lend(size)) is None:
-        padded = numpy.empty(size + LINE_BYTES, numpy.uint8)
-        block = padded[-address(padded) % LINE_BYTES :]
+    if (array := lent_by(pool, value)) is not None:
+        return array
+    padded = numpy.empty(_form(value.shape, value.strides, value.dtype).size + LINE_BYTES, numpy.uint8)
+    aligned = numpy.frombuffer(padded[-address(padded) % LINE_BYTES :].data, numpy.uint8)
+    return numpy.ndarray(value.shape, value.dtype.name, aligned, 0, _bytes(value))
+
+
+def lent_by(lender: Pool, value: Value) -> Array | None:
+    """None where `Pool.lend` gives that."""
+    size, dtype, strides = _form(value.shape, value.strides, value.dtype)
+    if (block := lender.lend(size)) is None:
+        return None
     # Through a memory view, as NumPy would skip the lent slice and hold on to the pool's block behind it.
-    return numpy.ndarray(value.shape, value.dtype.name, numpy.frombuffer(block.data, numpy.uint8), 0, _bytes(value))
+    return numpy.ndarray(value.shape, dtype, numpy.frombuffer(block.data, numpy.uint8), 0, strides)
+
+
+class _Form(NamedTuple):
+    size: int
+    dtype: numpy.dtype[Any]
+    strides: Shape
+
+
+@lru_cache(maxsize=4096)
+def _form(shape: Shape, strides: Shape | None, dtype: DType) -> _Form:
+    """In bytes."""
+    steps = tuple(stride * dtype.itemsize for stride in strides or ())
+    return _Form(reach(shape, strides or ()) * dtype.itemsize, numpy.dtype(dtype.name), steps)
 
 
 def address(buffer: Array) -> int:
@@ -64,4 +87,4 @@ class ArrayFrontend:
 
 
 def _bytes(value: Value) -> tuple[int, ...]:
-    return tuple(stride * value.dtype.itemsize for stride in value.strides or ())
+    return _form(value.shape, value.strides, value.dtype).strides

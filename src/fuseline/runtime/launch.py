@@ -1,11 +1,11 @@
 """Runs generated kernels on the CPU."""
 
+from array import array
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any, Protocol
-
-import numpy
 
 from fuseline.codegen.cpu.context import Context
 from fuseline.ir.dtypes import FLOAT32
@@ -65,8 +65,12 @@ class _Launcher:
             sources |= enumerate((numbers[value] for value in launch.arguments), len(words) + Context.ARGUMENTS)
             self._entries.append(len(words))
             words += entry
-        self._table = numpy.array(words, numpy.int64)
-        self._places, self._sources = numpy.array(list(sources)), numpy.array(list(sources.values()))
+        self._words = list(dict.fromkeys(words))
+        positions = {word: position for position, word in enumerate(self._words)}
+        picks = (len(positions) + sources[at] if at in sources else positions[word] for at, word in enumerate(words))
+        self._pick = itemgetter(*picks)
+        """The table, from its fixed words followed by the buffers' addresses."""
+        self._given, self._own = (*self._inputs, *self._outputs), [largest for largest, *_ in self._slots]
 
     def launch(self, tensors: dict[Value, Any]) -> None:
         threads, dispatch = self._resources.threads()
@@ -88,7 +92,7 @@ class _Launcher:
         visible = ChainMap(tensors, _Views(self._slots, held[-1], self._resources))
         yield visible
         for entry in self._entries:
-            dispatch(first + entry * self._table.itemsize, 1, threads, held)
+            dispatch(first + entry * held[0].itemsize, 1, threads, held)
             yield visible
         _let_go(held)
 
@@ -97,12 +101,15 @@ class _Launcher:
         empty = self._resources.empty
         for value in self._outputs:
             tensors[value] = empty(value)
-        given = [tensors[value] for value in (*self._inputs, *self._outputs)]
-        own = [empty(largest) for largest, *_ in self._slots]
-        own.append(empty(Value(-1, (threads * self._scratch_floats,), FLOAT32, (1,))))
-        table = self._table.copy()
-        table[self._places] = numpy.array(list(map(self._resources.address, given + own)), numpy.int64)[self._sources]
-        return table.ctypes.data, [table, self._kernels, given, own]
+        given = list(map(tensors.__getitem__, self._given))
+        own = [*map(empty, self._own), empty(_scratch(threads * self._scratch_floats))]
+        table = array("q", self._pick([*self._words, *map(self._resources.address, given + own)]))
+        return table.buffer_info()[0], [table, self._kernels, given, own]
+
+
+@lru_cache(maxsize=1024)
+def _scratch(floats: int) -> Value:
+    return Value(-1, (floats,), FLOAT32, (1,))
 
 
 def _let_go(held: list[Any]) -> None:

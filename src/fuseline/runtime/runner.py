@@ -87,6 +87,7 @@ class Runner:
         self.program, self._kernels, self._frontend = program, kernels, frontend
         self._functions = {i: frontend.function(i) for i in program.instructions if isinstance(i, Fallback)}
         self._read_by_kernels = {value for launch in program.launches for value in launch.inputs}
+        self._inputs_of_kernels = [value for value in program.inputs if value in self._read_by_kernels]
         steps = split_into_runs(program, kernels.joins_launches)
         self._launchers = {step: kernels.launcher(step) for step in steps if isinstance(step, Run)}
         last_use = {value: step for step in steps for value in (*step.inputs, *step.outputs)}
@@ -102,8 +103,10 @@ class Runner:
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         """Empties `arguments`, so that backward can free what was saved as it goes."""
-        tensors = {value: self._conform(value, a) for value, a in zip(self.program.inputs, arguments, strict=True)}
+        tensors, conform = dict(zip(self.program.inputs, arguments, strict=True)), self._frontend.conform
         arguments.clear()
+        for value in self._inputs_of_kernels:
+            tensors[value] = conform(value, tensors[value])
         observed = bool(_observers) or self._frontend.profiler() is not None
         for step, released in self._released.items():
             if observed:
@@ -141,7 +144,4 @@ class Runner:
     def _fall_back(self, instruction: Fallback, tensors: dict[Value, Any]) -> None:
         results = self._functions[instruction](*[tensors[value] for value in instruction.inputs])
         for value, result in zip(instruction.outputs, results, strict=True):
-            tensors[value] = self._conform(value, result)
-
-    def _conform(self, value: Value, tensor: Any) -> Any:
-        return self._frontend.conform(value, tensor) if value in self._read_by_kernels else tensor
+            tensors[value] = self._frontend.conform(value, result) if value in self._read_by_kernels else result

@@ -18,7 +18,7 @@ from fuseline.frontends.pytorch.repairs import repair
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any], *, frozen: bool = False) -> Callable[..., Any]:
-    """With `frozen`, calls belong within `Freezer.calling`."""
+    """With `frozen`, calls belong within `Freezer.call`."""
     if missing := torch_internals.missing_interface(tracer=True):
         notices.tell(f"PyTorch {torch.__version__} has no {missing}")
     if missing or has_no_kernels_at_all():

@@ -1,20 +1,20 @@
 """One call of a compiled model, or of one of its parts: whether and how Dynamo traces it."""
 
+import operator
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 from torch.overrides import handle_torch_function
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fuseline import progress
 from fuseline.frontends.pytorch import interrupts, notices, torch_internals
@@ -23,8 +23,10 @@ from fuseline.frontends.pytorch.driver import has_no_kernels_at_all
 from fuseline.frontends.pytorch.frozen import Freezer
 from fuseline.frontends.pytorch.inputs import in_usual_layouts, is_unusual
 from fuseline.frontends.pytorch.piece import tally
+from fuseline.frontends.pytorch.shortcuts import Shortcuts, signature
 from fuseline.frontends.pytorch.substitutions import BEFORE_DYNAMO, Substituting
 from fuseline.runtime.runner import is_observed
+from fuseline.settings import is_off
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -40,8 +42,7 @@ class _State:
     traced: dict[tuple[Any, ...], Callable[..., Any]] = field(default_factory=dict)
     entries: dict[tuple[str, ...] | None, FunctionType] = field(default_factory=dict)
     told: set[str] = field(default_factory=set)
-    without_gain: set[Hashable] = field(default_factory=set)
-    """The signatures for which all of it is left to PyTorch. Their calls pass Dynamo and its guards by."""
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
     has_run: bool = False
     is_lazy: bool = True
     is_untraceable: bool = False
@@ -56,61 +57,97 @@ class _Outermost:
 
     is_at_limit: bool
     runs_plainly: bool = False
+    whole_traces: dict[int, torch_internals.WholeTrace] = field(default_factory=dict)
+    """Those that it has made, by the identity of the code that was traced."""
 
 
-_states = WeakIdKeyDictionary()
+_states: dict[int, _State] = {}
+"""By the module's identity. A weak dictionary takes too long to ask."""
+_PLAINLY = _Outermost(is_at_limit=False, runs_plainly=True)
 _outermost: ContextVar[_Outermost | None] = ContextVar("outermost_call", default=None)
 
 
 def forget(module: nn.Module) -> None:
-    _states.pop(module, None)
+    _states.pop(id(module), None)
 
 
 def repack(module: nn.Module) -> None:
-    if module in _states:
-        _states[module].freezer.clear()
-        _states[module].without_gain.clear()
+    if state := _states.get(id(module)):
+        state.freezer.clear()
+        state.shortcuts.without_gain.clear()
 
 
 def plain(module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
     return type(module).forward(module, *arguments, **keywords)
 
 
-def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bool, is_part: bool) -> Any:
-    outer = _outermost.get()
-    if (outer and outer.runs_plainly) or torch_internals.needs_plain_operators() or has_no_kernels_at_all():
-        return plain(module, arguments, keywords)
-    state, is_flat = _states.get(module), not keywords and all(type(each) is torch.Tensor for each in arguments)
-    if (
-        state
-        and state.without_gain
-        and is_flat
-        and _signature(module, arguments) in state.without_gain
-        and not is_observed()
-    ):
-        token = _outermost.set(_Outermost(is_at_limit=False, runs_plainly=True))
-        try:
+def caller(freeze: bool, is_part: bool) -> Callable[[nn.Module, Arguments, Keywords], Any]:
+    # A part is called from functions that Dynamo is watching.
+    in_full = torch.compiler.disable(partial(_call, freeze=freeze, is_part=is_part))
+    watcher = torch_internals.frame_watcher()
+
+    def call(module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
+        if watcher() is not None:
+            return in_full(module, arguments, keywords)
+        if _must_be_plain():
             return plain(module, arguments, keywords)
-        finally:
-            _outermost.reset(token)
-    leaves = list(arguments) if is_flat else torch_internals.tree_leaves((arguments, keywords))
+        if state := _states.get(id(module)):
+            without_gain = state.shortcuts.without_gain
+            if without_gain and not keywords and signature(module, arguments) in without_gain and not is_observed():
+                return _plain_throughout(module, arguments, keywords)
+            kind = _kind(module, arguments, keywords, freeze)
+            if traced := state.shortcuts.find(kind, {"module": module, "arguments": arguments, "keywords": keywords}):
+                return (state.freezer.call if kind.freeze else operator.call)(traced, module, arguments, keywords)
+        return in_full(module, arguments, keywords)
+
+    torch_internals.never_trace_alone(call.__code__)
+    return call
+
+
+def _must_be_plain() -> bool:
+    outer = _outermost.get()
+    return (outer and outer.runs_plainly) or torch_internals.needs_plain_operators() or is_off()
+
+
+class _Kind(NamedTuple):
+    """What a trace hangs on, and Dynamo's guards do not check."""
+
+    layers: tuple[str, ...] | None
+    """Those of a `Sequential`."""
+    freeze: bool
+    has_global_hooks: bool
+
+
+def _kind(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bool) -> _Kind:
+    is_chain = len(arguments) == 1 and not keywords and type(module).forward is nn.Sequential.forward
+    layers = torch_internals.child_names(module) if is_chain else None
+    freeze = freeze and not torch.is_grad_enabled() and not module.training
+    return _Kind(layers, freeze, torch_internals.has_global_hooks())
+
+
+def _call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bool, is_part: bool) -> Any:
+    if _must_be_plain() or has_no_kernels_at_all():
+        return plain(module, arguments, keywords)
+    outer, flat = _outermost.get(), None if keywords else signature(module, arguments)
+    leaves = list(arguments) if flat else torch_internals.tree_leaves((arguments, keywords))
     held = [leaf.device_mesh.get_coordinate() is not None for leaf in leaves if torch_internals.is_global(leaf)]
     # A rank outside the placement only follows the shapes, and so does FX.
     if (held and not any(held)) or any(isinstance(leaf, fx.Proxy) for leaf in leaves):
         return plain(module, arguments, keywords)
     if subclassed := [leaf for leaf in leaves if _is_subclassed(leaf)]:
-        return _call_unwrapped(partial(call, module, freeze=freeze, is_part=is_part), subclassed, arguments, keywords)
-    state = state or _states.setdefault(module, _State())
+        return _call_unwrapped(partial(_call, module, freeze=freeze, is_part=is_part), subclassed, arguments, keywords)
+    if not (state := _states.get(id(module))):
+        state = _states.setdefault(id(module), _State())
+        weakref.finalize(module, _states.pop, id(module), None).atexit = False
     if is_part and not state.has_run and torch_internals.is_in_backward():
         # A checkpoint is recomputing what PyTorch ran, and must save the same tensors.
         return plain(module, arguments, keywords)
-    freeze = freeze and not torch.is_grad_enabled() and not module.training
+    kind = _kind(module, arguments, keywords, freeze)
     with (
         interrupts.none_lost(),
         notices.gathering(type(module).__name__, state.told),
         _within(module, state) as outermost,
         Substituting(BEFORE_DYNAMO) if held else nullcontext(),
-        state.freezer.calling(module) if freeze else nullcontext(),
     ):
         is_first, state.has_run = not state.has_run, True
         if is_first and not outer:
@@ -118,40 +155,35 @@ def call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: bo
         state.is_lazy = state.is_lazy and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
         if state.is_lazy and is_first:
             # Dynamo would take back the random numbers that a lazy layer draws for its weights.
-            return _plain_throughout(outermost, module, arguments, keywords)
+            return _plain_throughout(module, arguments, keywords)
         if state.is_lazy or state.is_untraceable:
             return plain(module, arguments, keywords)
-        traced, given = _traced(module, state, freeze, len(arguments) == 1 and not keywords), (arguments, keywords)
+        traced, given = _traced(state, kind), (arguments, keywords)
         while True:
             try:
                 before = tally.pieces, tally.without_gain
                 with in_usual_layouts(given, () if state.needs_own_layouts else leaves) as usual:
-                    result = traced(module, *usual)
-                if (
-                    is_flat
-                    and (tally.pieces - 1, tally.without_gain - 1) == before
-                    and not any(map(is_unusual, leaves))
-                ):
-                    state.without_gain.add(_signature(module, arguments))
+                    result = (state.freezer.call if kind.freeze else operator.call)(traced, module, *usual)
+                gains_nothing = (tally.pieces - 1, tally.without_gain - 1) == before
+                if flat and gains_nothing and not any(map(is_unusual, leaves)):
+                    state.shortcuts.without_gain.add(flat)
+                # Only now has all been compiled, and told, that the trace will run.
+                if (whole := outermost.whole_traces.pop(id(state.entries[kind.layers].__code__), None)) and not held:
+                    state.shortcuts.add(kind, whole)
                 return result
             except torch_internals.tracing_error() as error:
                 failure = error
             if state.needs_own_layouts or _has_partly_run(failure) or not any(map(is_unusual, leaves)):
-                return _after_failure(failure, module, state, outermost, arguments, keywords)
+                return _after_failure(failure, module, state, arguments, keywords)
             state.needs_own_layouts = True
 
 
-def _signature(module: nn.Module, tensors: Arguments) -> Hashable:
-    layouts = tuple((x.shape, x.dtype, x.is_cpu, x.layout) for x in tensors if not x.is_nested)
-    return layouts, module.training, torch.is_grad_enabled(), torch.get_num_threads()
-
-
-def _plain_throughout(outermost: _Outermost, module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
+def _plain_throughout(module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
+    token = _outermost.set(_PLAINLY)
     try:
-        outermost.runs_plainly = True
         return plain(module, arguments, keywords)
     finally:
-        outermost.runs_plainly = False
+        _outermost.reset(token)
 
 
 def _is_subclassed(value: Any) -> bool:
@@ -200,10 +232,8 @@ def _within(module: nn.Module, state: _State) -> Iterator[_Outermost]:
         )
 
 
-def _traced(module: nn.Module, state: _State, freeze: bool, has_one_input: bool) -> Callable[..., Any]:
-    is_chain = has_one_input and type(module).forward is nn.Sequential.forward
-    layers = torch_internals.child_names(module) if is_chain else None
-    key = layers, freeze, torch_internals.has_global_hooks(), state.is_at_limit
+def _traced(state: _State, kind: _Kind) -> Callable[..., Any]:
+    key, layers = (kind, state.is_at_limit), kind.layers
     if key not in state.traced:
         # Dynamo keeps its traces on the code object, so each module needs its own.
         if layers not in state.entries:
@@ -211,7 +241,9 @@ def _traced(module: nn.Module, state: _State, freeze: bool, has_one_input: bool)
                 FunctionType(plain.__code__.replace(), globals()) if layers is None else _chain(layers)
             )
             weakref.finalize(state, torch_internals.forget_traces, state.entries[layers].__code__).atexit = False
-        decorator = torch_internals.with_known_traces if state.is_at_limit else _tracer(*key[1:3])
+        decorator = (
+            torch_internals.with_known_traces if state.is_at_limit else _tracer(kind.freeze, kind.has_global_hooks)
+        )
         state.traced[key] = decorator(state.entries[layers])
     return state.traced[key]
 
@@ -235,7 +267,9 @@ def _attempting(attempt: torch_internals.Attempt) -> Iterator[None]:
     with interrupts.held(), progress.waiting("tracing the model"):
         yield
     code, outermost = attempt.code, _outermost.get()
-    if attempt.reached_limit and outermost:
+    if attempt.whole and outermost:
+        outermost.whole_traces[id(code)] = attempt.whole
+    elif attempt.reached_limit and outermost:
         outermost.is_at_limit = True
     elif not attempt.traced and not _CONVOLUTIONS.isdisjoint(code.co_names) and code.co_name != "_conv_forward":
         notices.tell(f"PyTorch cannot trace {code.co_qualname}; TORCH_LOGS=graph_breaks names the line")
@@ -253,15 +287,10 @@ def _has_partly_run(failure: Exception) -> bool:
 
 
 def _after_failure(
-    failure: Exception,
-    module: nn.Module,
-    state: _State,
-    outermost: _Outermost,
-    arguments: Arguments,
-    keywords: Keywords,
+    failure: Exception, module: nn.Module, state: _State, arguments: Arguments, keywords: Keywords
 ) -> Any:
     """The tracer buries the message under its own. Eager raises the error that the user's code knows."""
-    result = _plain_throughout(outermost, module, arguments, keywords)
+    result = _plain_throughout(module, arguments, keywords)
     if _has_partly_run(failure):
         # The part before a graph break has now run twice, so this result cannot be trusted.
         raise failure

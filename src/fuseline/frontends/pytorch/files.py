@@ -48,8 +48,8 @@ class _Graph(nn.Module):
         self._piece, self._freezer = Piece(self.plain, frozen=True), Freezer()
 
     def forward(self, *inputs: Tensor) -> Any:
-        with self._freezer.calling(self), torch_internals.without_function_modes():
-            return self._piece(*self.weights, *inputs)
+        with torch_internals.without_function_modes():
+            return self._freezer.call(lambda _: self._piece(*self.weights, *inputs), self)
 
 
 class _InFloat64(fx.Interpreter):

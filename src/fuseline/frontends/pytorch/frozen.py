@@ -1,14 +1,13 @@
 """Runs inference with all that follows from the weights alone, above all their packing, done once."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
+from operator import add, is_, itemgetter
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +19,7 @@ from fuseline.settings import read_settings
 
 # Writes that leave no trace in a version mostly change a whole weight, so a sample gives them away.
 SAMPLES = 32
+_WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
 class _Stamp:
@@ -33,14 +33,16 @@ class _Stamp:
         step = ceil_divide(len(flat), SAMPLES)
         # From all over it, and not the zeros of a pruned weight, which scaling would leave as they are.
         firsts = [int((part != 0).byte().argmax()) for part in flat.split(step)]
-        self._positions = numpy.arange(0, len(flat), step) + firsts
+        word = min(weight.itemsize, 8)
+        starts = map(add, range(0, len(flat), step), firsts)
+        self._take = itemgetter(*(start * weight.itemsize // word for start in starts))
         memory = (ctypes.c_char * flat.nbytes).from_address(weight.data_ptr())
-        self._numbers = numpy.frombuffer(memoryview(memory), dtype=f"V{weight.itemsize}")
-        self._sample = self._numbers.take(self._positions).tobytes()
+        self._words = memoryview(memory).cast("B").cast(_WORDS[word])
+        self._sample = self._take(self._words)
 
     def is_current(self) -> bool:
         is_in_place = _can_be_stamped(self._weight) and _place(self._weight) == self._place
-        return is_in_place and self._numbers.take(self._positions).tobytes() == self._sample
+        return is_in_place and self._take(self._words) == self._sample
 
 
 @dataclass(eq=False)
@@ -55,11 +57,8 @@ class _Prepared:
     packed_bytes: int
     last_call: int = -1
 
-    def is_for(self, arguments: list[Any]) -> bool:
-        return all(arguments[position] is weight for position, weight in self.weights.items())
-
     def is_current(self) -> bool:
-        return all(stamp.is_current() for stamp in self.stamps)
+        return all(map(_Stamp.is_current, self.stamps))
 
 
 class Freezer:
@@ -72,24 +71,26 @@ class Freezer:
     def clear(self) -> None:
         self._prepared = {}
 
-    @contextmanager
-    def calling(self, model: nn.Module) -> Iterator[None]:
+    def call(self, function: Callable[..., Any], model: nn.Module, *arguments: Any) -> Any:
+        """`function(model, *arguments)`, whose pieces then find this freezer."""
         token = _call.set((self, model, next(self._calls)))
         try:
-            yield
+            return function(model, *arguments)
         finally:
             _call.reset(token)
 
     def run(self, runner: Runner, model: nn.Module, call: int, arguments: list[Any]) -> list[Any]:
-        # After a graph break, one runner may serve several layers of the model.
-        prepared = next((each for each in self._prepared.get(runner, ()) if each.is_for(arguments)), None)
-        if prepared is None or not prepared.is_current():
-            # Stale packed weights make room before new ones are made.
-            del prepared
-            prepared = self._prepare(runner, model, call, arguments)
+        prepared = self._find(runner, arguments) or self._prepare(runner, model, call, arguments)
         prepared.last_call = call
         arguments += prepared.constants
         return prepared.rest(arguments)
+
+    def _find(self, runner: Runner, arguments: list[Any]) -> _Prepared | None:
+        # After a graph break, one runner may serve several layers of the model.
+        for prepared in self._prepared.get(runner, ()):
+            if all(map(is_, map(arguments.__getitem__, prepared.weights), prepared.weights.values())):
+                return prepared if prepared.is_current() else None
+        return None
 
     def _prepare(self, runner: Runner, model: nn.Module, call: int, arguments: list[Any]) -> _Prepared:
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers()) if _can_be_stamped(tensor)}
@@ -121,7 +122,7 @@ _call: ContextVar[tuple[Freezer, nn.Module, int]] = ContextVar("frozen_call")
 
 
 def run_frozen(runner: Runner, arguments: list[Any]) -> list[Any]:
-    """For use within `Freezer.calling`."""
+    """For use within `Freezer.call`."""
     freezer, model, call = _call.get()
     return freezer.run(runner, model, call, arguments)
 

@@ -177,13 +177,16 @@ def _call_frozen(
     frozen = f"this {type(model).__name__} was compiled with freeze=True"
     if model.training:
         raise RuntimeError(f"{frozen} and is in training mode; call its eval(), or compile it again without freeze")
-    if torch.is_grad_enabled() and _requires_grad((arguments, keywords)):
+    run = calls.plain if torch.compiler.is_dynamo_compiling() else run
+    if not torch.is_grad_enabled():
+        return run(model, arguments, keywords)
+    if _requires_grad((arguments, keywords)):
         raise RuntimeError(
             f"{frozen}, and an input requires a gradient; call it under torch.no_grad(), or compile it again "
             "without freeze"
         )
     with torch.no_grad():
-        return (calls.plain if torch.compiler.is_dynamo_compiling() else run)(model, arguments, keywords)
+        return run(model, arguments, keywords)
 
 
 def _requires_grad(inputs: Any) -> bool:
@@ -193,5 +196,4 @@ def _requires_grad(inputs: Any) -> bool:
 def _runner(role: _Role) -> Callable[..., Any]:
     if torch_internals.missing_interface(tracer=True):
         return calls.plain
-    # A part is called from functions that Dynamo is watching.
-    return torch.compiler.disable(functools.partial(calls.call, freeze=role.freeze, is_part=role.is_part))  # type: ignore[no-any-return]
+    return calls.caller(role.freeze, role.is_part)

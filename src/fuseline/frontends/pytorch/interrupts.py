@@ -75,14 +75,33 @@ def none_lost() -> Iterator[None]:
     finally:
         _state.watching = False
         signal.set_wakeup_fd(_state.earlier)
-        arrived = _take_signals()
+        arrived = _take_signals(_state.earlier)
     if signal.SIGINT in arrived:
         raise KeyboardInterrupt
 
 
+def none_lost_in(guards: Callable[[Any], bool], arguments: Any) -> bool:
+    """`none_lost` for one check alone. If that passes it has swallowed nothing, which spares most of the work."""
+    if _state.watching or threading.get_ident() != threading.main_thread().ident:
+        return guards(arguments)
+    writer, earlier, holds = _sockets(os.getpid())[1].fileno(), -1, False
+    try:
+        try:
+            earlier = signal.set_wakeup_fd(writer)
+            passed = guards(arguments)
+        finally:
+            signal.set_wakeup_fd(earlier)
+        holds = passed
+    finally:
+        arrived = b"" if holds and earlier == -1 else _take_signals(earlier)
+    if arrived and signal.SIGINT in arrived and _is_pythons_to_handle():
+        raise KeyboardInterrupt
+    return holds
+
+
 def raise_if_lost() -> None:
     """Spares the trace that a guard has asked for only because it was interrupted."""
-    if _state.watching and signal.SIGINT in _take_signals():
+    if _state.watching and signal.SIGINT in _take_signals(_state.earlier):
         raise KeyboardInterrupt
 
 
@@ -95,15 +114,15 @@ def _sockets(_process: int) -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _take_signals() -> bytes:
+def _take_signals(earlier: int) -> bytes:
     """Passes them on to whoever listened before, as an event loop does."""
     try:
         numbers = _sockets(os.getpid())[0].recv(4096)
     except BlockingIOError:
         return b""
-    if _state.earlier != -1:
+    if earlier != -1:
         with suppress(OSError):
-            _send(_state.earlier, numbers)
+            _send(earlier, numbers)
     return numbers
 
 

@@ -46,7 +46,7 @@ class Piece:
     def __call__(self, *arguments: Any) -> Any:
         if torch_internals.is_transforming():
             return self._module.forward(*arguments)
-        key = (torch.is_grad_enabled(), *(_signature(arguments[position]) for position in self._varying))
+        key = (torch.is_grad_enabled(), *map(_signature, map(arguments.__getitem__, self._varying)))
         if (variant := self._variants.get(key)) is None:
             variant = self._variants[key] = self._compile(arguments)
             if len(self._variants) > torch_internals.RECOMPILE_LIMIT:
@@ -93,7 +93,7 @@ class _Variant:
         self._overlapping = _left_to_pytorch(module, "it changes a tensor that shares its memory with another")
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors = [arguments[position] for position in self._positions]
+        tensors = list(map(arguments.__getitem__, self._positions))
         if self._written:
             memory = list(map(torch_internals.memory_identity, tensors))
             if len(set(memory)) < len(memory) and _overlap(tensors, memory, self._written):

@@ -21,6 +21,7 @@ from fuseline.frontends.pytorch.gates import GatedBackward
 from fuseline.frontends.pytorch.lowering import ChoiceError
 from fuseline.frontends.pytorch.passes import Pass, Planned
 from fuseline.frontends.pytorch.tensors import conform
+from fuseline.ir.program import Fallback
 from fuseline.settings import read_settings
 
 _STABLE_MODULES = ("torch", "_operator", "builtins", "math")
@@ -111,6 +112,11 @@ def start_passes(planned: Planned, frozen: bool, objects: Mapping[str, Any] = {}
 
 
 def as_function(recipe: Recipe, passes: Sequence[Pass]) -> Callable[..., Sequence[Tensor]]:
+    instructions = recipe.planned.plan.forward.instructions
+    if not (any(recipe.learning) or recipe.written or any(isinstance(each, Fallback) for each in instructions)):
+        # Kernels alone heed no mode.
+        return lambda *inputs: passes[0](list(inputs))
+
     def call(*inputs: Tensor) -> Sequence[Tensor]:
         outputs: Sequence[Tensor]
         # The trace has had autocast applied, and knows where gradients are on.

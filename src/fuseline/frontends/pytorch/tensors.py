@@ -5,13 +5,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fuseline.ir.dtypes import DType
-from fuseline.ir.layout import reach, significant
+from fuseline.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, DType
+from fuseline.ir.layout import significant
 from fuseline.ir.terms import Value
+from fuseline.runtime.arrays import lent_by
 from fuseline.runtime.pool import pool
 from fuseline.runtime.threads import Dispatch, pytorch_threads
 
 CPU = torch.device("cpu")
+_IN_NUMPY = frozenset((FLOAT16, FLOAT32, FLOAT64, UINT8, INT16))
 
 
 @cache
@@ -19,19 +21,16 @@ def our_dtype(dtype: torch.dtype) -> DType:
     return DType(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
+@cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)  # type: ignore[no-any-return]
 
 
 def empty(value: Value, device: torch.device = CPU) -> Tensor:
-    shape, strides, dtype = value.shape, value.strides or (), torch_dtype(value.dtype)
-    lease = pool.lend(reach(shape, strides) * dtype.itemsize) if device.type == "cpu" else None
-    if lease is None:
-        # If memory has run out, this raises the very error that batch-size finders look for.
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    # A view of the byte tensor would not do: autograd forbids changing such an output in place.
-    storage = torch.from_numpy(lease).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+    if device == CPU and value.dtype in _IN_NUMPY and (array := lent_by(pool, value)) is not None:
+        return torch.from_numpy(array)
+    # If memory has run out, this raises the very error that batch-size finders look for.
+    return torch.empty_strided(value.shape, value.strides or (), dtype=torch_dtype(value.dtype), device=device)
 
 
 def conform(value: Value, tensor: Tensor, device: torch.device) -> Tensor:
@@ -48,7 +47,7 @@ def conform(value: Value, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor
     copy = torch.empty_strided(value.shape, strides, dtype=tensor.dtype, device=device)
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[once] = tensor[once]
+    copy[once] = tensor.detach()[once]
     return copy
 
 

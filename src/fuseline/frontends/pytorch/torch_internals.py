@@ -59,7 +59,7 @@ _TRACER_NEEDS = """
     utils._pytree.tree_map_only _C._DisableAutocast _C._pop_torch_function_stack _C._len_torch_function_stack
     _C._push_on_torch_function_stack Tensor._is_view autograd.function.BackwardCFunction.maybe_clear_saved_tensors
     Tensor._version Tensor._backward_hooks UntypedStorage._cdata autograd.function.BackwardCFunction._input_metadata
-    _C._dynamo.eval_frame.get_eval_frame_callback
+    _C._dynamo.eval_frame.get_eval_frame_callback _dynamo.eval_frame._stance _dynamo.config.record_runtime_overhead
 """
 
 
@@ -220,6 +220,27 @@ def load_tracer() -> None:
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
+class WholeTrace:
+    """What Dynamo made of a function that is one graph, to be called without Dynamo."""
+
+    def __init__(self, guarded: Any, names: dict[str, Any]) -> None:
+        self._guards, self._frames = guarded.guard_manager, torch._dynamo.eval_frame
+        used = {name: names[name] for name in guarded.code.co_names if name in names}
+        # Dynamo has wrapped the graph's function so as not to watch it.
+        graphs = {name: used[name] for name in used if name.startswith("__compiled_fn")}
+        used |= {name: getattr(graph, "_torchdynamo_orig_callable", graph) for name, graph in graphs.items()}
+        self.function = FunctionType(guarded.code, used)
+
+    def is_alive(self) -> bool:
+        """False after a reset, or once an object has died whose address a guard compares."""
+        return self._guards.cache_entry is not None
+
+    def holds_for(self, arguments: dict[str, Any]) -> bool:
+        guards, stance = self._guards, self._frames._stance
+        is_usual = stance.stance == "default" and stance.backend is None
+        return is_usual and guards.cache_entry is not None and guards.root.check(arguments)
+
+
 @dataclass
 class Attempt:
     """One of Dynamo's, to trace a function."""
@@ -227,13 +248,20 @@ class Attempt:
     code: CodeType
     traced: bool = False
     reached_limit: bool = False
+    whole: WholeTrace | None = None
 
 
 def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager[Any]]) -> Callable[..., Any]:
     """A decorator like `torch.compile`. Its settings hold, and `around` is entered, only while Dynamo traces."""
     from torch._dynamo.convert_frame import compile_lock
 
-    decorator: Any = torch._dynamo.optimize(backend, dynamic=False)
+    breaks: list[bool] = []
+
+    def noting_breaks(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        breaks.append(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True))
+        return backend(module, inputs)
+
+    decorator: Any = torch._dynamo.optimize(noting_breaks, dynamic=False)
     # TORCHDYNAMO_DISABLE leaves none.
     if convert := getattr(decorator, "callback", None):
 
@@ -244,8 +272,11 @@ def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager
                 _tracer_settings(attempt),
                 _collecting_seldom(),
             ):
+                breaks.clear()
                 result = convert(frame, *arguments)
                 attempt.traced = result.guarded_code is not None
+                if attempt.traced and breaks == [False] and not frame.f_code.co_freevars:
+                    attempt.whole = WholeTrace(result.guarded_code, frame.f_globals)
             return result
 
         # Dynamo follows this chain to the backend, by which it tells its traces apart.
@@ -286,6 +317,8 @@ def _tracer_settings(attempt: Attempt) -> Iterator[None]:
         skip_tensor_guards_with_matching_dict_tags=False,
         # Dynamo would cut the graph at each of DistributedDataParallel's buckets, and with it our fusions.
         optimize_ddp=False,
+        # Its marks for the profiler take as long as a small kernel.
+        record_runtime_overhead=False,
     )
     logs = [logging.getLogger(f"torch._dynamo.{name}") for name in ("convert_frame", "variables.tensor")]
     for log in logs:
