@@ -73,9 +73,12 @@ def is_channels_last(shape: Shape, strides: Shape) -> bool:
     return significant(shape, strides) == significant(shape, channels_last(shape))
 
 
-def lies_in_planes(strides: Shape) -> bool:
-    """Kernels whose vectors run along the channels then transpose it in registers."""
-    return strides[WIDTH] == 1 and strides[CHANNEL] > 1
+def step_in_planes(strides: Shape) -> int:
+    """From voxel to voxel along the width, if each channel is a plane of its own, and else zero.
+
+    Kernels whose vectors run along the channels transpose such a field in registers, or gather it if the step is long.
+    """
+    return strides[WIDTH] if 0 < strides[WIDTH] < strides[CHANNEL] else 0
 
 
 def voxel_stride(shape: Shape, strides: Shape) -> int | None:

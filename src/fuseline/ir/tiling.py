@@ -58,6 +58,8 @@ class Convolution(NamedTuple):
     """How many of the layer's groups each of these is, with zeros for the weights between them."""
     planar: bool = False
     """Its vectors run along the width, and not along its few channels."""
+    steps_in_planes: tuple[int, int] = (0, 0)
+    """Of the fields on its input's side and on its output's, as `step_in_planes` has them. Long rows suit those."""
 
     @property
     def one_group(self) -> "Convolution":

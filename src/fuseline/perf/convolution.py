@@ -10,7 +10,7 @@ from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
 from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import IS_WIDTH, Convolution, Cut, Schedule, cuts
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import FLOAT_BYTES, Work
+from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE, Work, transposed_numbers
 
 # Two pipelines of four cycles each need eight independent sums, and some more to ride out a cache miss, which
 # wider vectors meet more often. By lanes.
@@ -113,10 +113,42 @@ def field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
 def convolution_work(
     convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, machine: Machine
 ) -> Work:
-    if convolution.channelwise:
-        return _channelwise_work(convolution, batch, gradient, schedule, machine)
     if convolution.planar:
         return _planar_work(convolution, batch, schedule, machine)
+    work = (_channelwise_work if convolution.channelwise else _dense_work)(
+        convolution, batch, gradient, schedule, machine
+    )
+    if not any(convolution.steps_in_planes):
+        return work
+    return work._replace(converted_numbers=_transposed(convolution, batch, gradient, schedule, machine.target.lanes))
+
+
+def _transposed(convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, lanes: int) -> float:
+    """What its fields in planes cost, in gathered numbers. Each block of one side's channels stages all the other's."""
+    census, group, total = _census(convolution, batch, schedule), convolution.one_group, 0.0
+    width = census.axes[-1]
+    cells, pieces = min(schedule.box[-1], width.cells), ceil_divide(width.cells, schedule.box[-1])
+    input_blocks = ceil_divide(group.input_channels, schedule.input_block) if gradient else 1
+    output_blocks = ceil_divide(group.output_channels, schedule.output_block)
+    output_rows = census.output_voxels / (width.cells * width.outputs_per_cell) * pieces
+    sides = (
+        (
+            census.rows,
+            min(width.staged(cells), width.axis.inputs),
+            width.input_grids,
+            group.input_channels,
+            output_blocks,
+        ),
+        (output_rows, cells * width.outputs_per_cell, width.output_grids, group.output_channels, input_blocks),
+    )
+    for step, (rows, voxels, grids, channels, repeats) in zip(convolution.steps_in_planes, sides, strict=True):
+        if step:
+            planes = convolution.groups * round_up(channels, lanes) * (1 if convolution.channelwise else repeats)
+            total += rows * planes * transposed_numbers(voxels, step * (grids.step if grids else 1), lanes)
+    return total
+
+
+def _dense_work(convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, machine: Machine) -> Work:
     groups, group = convolution.groups, convolution.one_group
     work = (gradient_work if gradient else correlate_work)(group, batch, schedule, machine)
     if (width := cuts(convolution, schedule.tile)[-1]).input_grids and schedule.box[-1] < width.cells:
@@ -233,7 +265,7 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
         + census.output_slots * output_vectors * census.output_passes
         + census.taps * channels * output_vectors * census.filter_passes,
         pointwise_vectors=(staged_in * blocks + staged_out) * BODY_INSTRUCTIONS,
-        gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
+        gathered_numbers=TRANSPOSED_SHARE * prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
         streamed_bytes=weights * census.boxes * overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
         + reread_weights * overflow(weight_slice + left_slice, machine.level2_bytes)
@@ -289,7 +321,7 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
         + census.cells * output_vectors * input_blocks * census.output_passes
         + census.taps * channels * output_vectors * census.filter_passes,
         pointwise_vectors=(staged_in * output_blocks + staged_out * input_blocks) * BODY_INSTRUCTIONS,
-        gathered_numbers=prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
+        gathered_numbers=TRANSPOSED_SHARE * prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + 2 * sums * census.boxes + reread,
         streamed_bytes=2 * sums * census.boxes * overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
         + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * output_blocks,

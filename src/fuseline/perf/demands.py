@@ -4,7 +4,7 @@ from itertools import compress
 from math import prod
 
 from fuseline.ir.kernels import ANCHOR, Apply, Attend, Body, Correlate, CorrelateGradient, Merge, Pool, Remap, Sweep
-from fuseline.ir.layout import ceil_divide, lies_in_planes
+from fuseline.ir.layout import ceil_divide, step_in_planes
 from fuseline.ir.memory import total_bytes
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, WIDTH, Function
@@ -85,7 +85,7 @@ def sweep_demand(instructions: float, moved: float, machine: Machine, gathered: 
 
 def _sweep(launch: Launch, kernel: Sweep, machine: Machine) -> Demand:
     sizes = [launch.batch, kernel.channels, *kernel.extent]
-    gathered = _gathered(kernel.body, kernel.vector_axis) * prod(sizes)
+    gathered = _gathered(kernel.body, kernel.vector_axis, TRANSPOSED_SHARE) * prod(sizes)
     sizes[kernel.vector_axis] = ceil_divide(sizes[kernel.vector_axis], machine.target.lanes)
     instructions = prod(sizes) * _instructions(kernel.body)
     return sweep_demand(instructions, total_bytes(launch.arguments), machine, gathered, launch.tasks)
@@ -120,9 +120,8 @@ def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, m
     work = work._replace(
         swept_bytes=max(0, moved - sum(sizes)),
         pointwise_vectors=work.pointwise_vectors + sum(_instructions(b) * numbers / lanes for b, numbers in bodies) / 2,
-        converted_numbers=sum(
-            _gathered(body, WIDTH if convolution.planar else CHANNEL) * numbers for body, numbers in bodies
-        ),
+        converted_numbers=work.converted_numbers
+        + sum(_gathered(body, WIDTH if convolution.planar else CHANNEL, 0) * numbers for body, numbers in bodies),
     )
     weight = FLOAT_BYTES * convolution.weights * has_weight
     return Demand(work, convolution_flops(convolution, batch, kernel.schedule), moved + weight)
@@ -147,12 +146,12 @@ def _instructions(body: Body) -> float:
     return total / body[-1].stop
 
 
-def _gathered(body: Body, vector_axis: int) -> float:
-    """Operands and results whose lanes are not neighbours, averaged over the channels."""
+def _gathered(body: Body, vector_axis: int, transposed: float) -> float:
+    """Operands and results whose lanes are not neighbours, averaged over the channels. Those in planes count less."""
     total = 0.0
     for segment in body:
         strides = [access.strides for access in segment.accesses if access.argument != ANCHOR]
         across = (s for s in strides if s[vector_axis] > 1 and (s[BATCH] > 0 or any(s[DEPTH:])))
-        apart = sum(TRANSPOSED_SHARE if vector_axis == CHANNEL and lies_in_planes(s) else 1 for s in across)
+        apart = sum(transposed if vector_axis == CHANNEL and step_in_planes(s) else 1 for s in across)
         total += apart * (segment.stop - segment.start)
     return total / body[-1].stop

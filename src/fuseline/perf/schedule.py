@@ -24,6 +24,8 @@ MOST_VECTORS = 4
 MOST_PLANAR_CHANNELS, FEWEST_PLANAR_VECTORS = 10, 1.25
 # The real batch may be smaller than the planned one, so a box only takes several samples where one is this small.
 MOST_CELLS_TO_BATCH = 256
+# Up to here, what suits a large batch can take twice as long on a small one, so a schedule is chosen for both.
+MOST_VOXELS_TO_HEDGE = 1024
 # A depthwise layer has no sum over channels to pay for the transforms, so only a large window does.
 FEWEST_DEPTHWISE_TAPS = 5
 
@@ -50,7 +52,9 @@ class Space:
             _even_sizes(output_vectors) if dense or max(tile) == 1 else (1,),
         )
         """Box sizes along four axes, then vectors, input block in row groups, and output block in vectors."""
-        self._seconds: dict[Shape, float] = {}
+        self._costs: dict[Shape, float] = {}
+        is_small = prod(axis.outputs for axis in convolution.axes) <= MOST_VOXELS_TO_HEDGE
+        self._batches = {batch, min(batch, 2)} if is_small else {batch}
 
     def schedule(self, point: Shape) -> Schedule:
         *box, vectors, input_groups, output_vectors = (o[i] for o, i in zip(self.options, point, strict=True))
@@ -81,11 +85,15 @@ class Space:
             self.tile, tuple(box), rows, vectors, input_block, round_up(output_vectors, vectors) * target.lanes
         )
 
-    def seconds(self, point: Shape) -> float:
-        if point not in self._seconds:
-            work = convolution_work(self.convolution, self.batch, self.gradient, self.schedule(point), self.machine)
-            self._seconds[point] = seconds(work, self.machine)
-        return self._seconds[point]
+    def seconds(self, point: Shape, batch: int) -> float:
+        work = convolution_work(self.convolution, batch, self.gradient, self.schedule(point), self.machine)
+        return seconds(work, self.machine)
+
+    def cost(self, point: Shape) -> float:
+        """The product of its times, so that a tenth more counts the same at each batch size."""
+        if point not in self._costs:
+            self._costs[point] = prod(self.seconds(point, batch) for batch in self._batches)
+        return self._costs[point]
 
     def start(self) -> Shape:
         """All channels at once, and the best of ever larger, roughly cubic boxes."""
@@ -94,12 +102,12 @@ class Space:
             points.append(tuple(point))
             growing = [axis for axis in (3, 2, 1) if point[axis] + 1 < len(self.options[axis])]
             if not growing and point[0] + 1 == len(self.options[0]):
-                return min(points, key=self.seconds)
+                return min(points, key=self.cost)
             axis = min(growing, key=lambda a: self.options[a][point[a]] * self.tile[a - 1], default=0)
             point[axis] = min(point[axis] + 2, len(self.options[axis]) - 1)
 
     def descend(self, point: Shape) -> Shape:
-        while (best := min(self._neighbours(point), key=self.seconds)) != point:
+        while (best := min(self._neighbours(point), key=self.cost)) != point:
             point = best
         return point
 
@@ -140,18 +148,17 @@ class Ranked(NamedTuple):
 def rank_schedules(
     convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool
 ) -> list[Ranked]:
-    """The best schedule of each of the most promising algorithms, fastest first."""
+    """The best schedule of each of the most promising algorithms, the best first."""
     problem = convolution, batch, gradient, machine, winograd
     return remembered(problem, lambda: _search(*problem))
 
 
 def _search(convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool) -> list[Ranked]:
     starts = [(space, space.start()) for space in spaces(convolution, batch, gradient, machine, winograd)]
-    starts.sort(key=lambda start: start[0].seconds(start[1]))
+    starts.sort(key=lambda start: start[0].cost(start[1]))
     ends = [(space, space.descend(point)) for space, point in starts[:FINALISTS]]
-    return sorted(
-        (Ranked(space.seconds(point), space.schedule(point)) for space, point in ends), key=lambda r: r.seconds
-    )
+    ends.sort(key=lambda end: end[0].cost(end[1]))
+    return [Ranked(space.seconds(point, batch), space.schedule(point)) for space, point in ends]
 
 
 def choose_schedule(

@@ -9,6 +9,13 @@ TRANSPOSED_SHARE = 0.25
 """What a number that is transposed in registers costs, beside one that is gathered."""
 
 
+def transposed_numbers(voxels: float, step: int, lanes: int) -> float:
+    """What one channel's row in a plane costs, in gathered numbers. Its last square is mostly ragged."""
+    if step >= lanes:
+        return voxels
+    return TRANSPOSED_SHARE * lanes * -(-voxels // ((lanes - 1) // step + 1))
+
+
 class Work(NamedTuple):
     """Totals over all threads. A profile holds one of these too, with the seconds that one unit of each takes."""
 

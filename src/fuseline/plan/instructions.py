@@ -1,6 +1,6 @@
 """Turns groups into instructions: describes each kernel, and chooses its schedule."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 from math import prod
 
@@ -26,6 +26,7 @@ from fuseline.ir.layout import (
     dense_strides,
     planned,
     planned_bytes,
+    step_in_planes,
 )
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.ir.terms import (
@@ -174,7 +175,7 @@ class _Writer:
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
         (x, weight), result = node.inputs, node.output
         convolution, steps = describe_convolution(x.shape, result.shape, operation.window, operation.transposed)
-        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=False)
+        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, steps, self._beside(group), gradient=False)
         convolution, schedule = tiled.convolution, tiled.schedule
 
         filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
@@ -198,7 +199,10 @@ class _Writer:
     def _weight_gradient(self, node: Node, window: Window) -> None:
         x, gradient = node.inputs
         convolution, steps = describe_convolution(x.shape, gradient.shape, window, transposed=False)
-        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, gradient=True)
+        batch, tiled = (
+            x.shape[BATCH],
+            self._tiled(convolution, x, steps, self.expressions.reading(gradient).leaves, gradient=True),
+        )
         convolution, schedule = tiled.convolution, tiled.schedule
         shares = gradient_shares(tiled.boxes(batch), tiled.input_blocks * tiled.output_blocks, self.machine.threads)
         sums = self._buffer((shares, tiled.filters.elements))
@@ -215,7 +219,7 @@ class _Writer:
     def _pool(self, group: Group, node: Node, window: Window) -> None:
         x, result, gradient = node.inputs[0], node.outputs[0], isinstance(node.operation, MaxPoolGradient)
         convolution, steps = describe_convolution(x.shape, result.shape, window, gradient, pooling=True)
-        tiled, signature = self._tiled(convolution, x, gradient=False), Signature()
+        tiled, signature = self._tiled(convolution, x, steps, self._beside(group), gradient=False), Signature()
         writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
         prologue = self._prologue(x, signature, steps)
         epilogue, written = self._epilogue(group, writer, walk, tiled.schedule.box[0], tiled.boxes_per_sample)
@@ -246,9 +250,22 @@ class _Writer:
         kernel = Attend(*sizes, operation.scale, *accesses, block, sums, read[0] if first else None, operation.parts)
         self._launch(kernel, signature, [self._placements[value].buffer for value in node.outputs], 1)
 
-    def _tiled(self, convolution: Convolution, x: Value, gradient: bool) -> Tiled:
+    def _beside(self, group: Group) -> list[Value]:
+        """What its epilogue reads and writes."""
+        return [*group.results, *(leaf for value in group.stores for leaf in self.expressions.computing(value).leaves)]
+
+    def _tiled(
+        self, convolution: Convolution, x: Value, steps: Shape, others: Iterable[Value], gradient: bool
+    ) -> Tiled:
+        """`others` are the fields on the side of its outputs."""
+
+        def longest_step(fields: Iterable[Value]) -> int:
+            stored = (self._placements[field] for field in fields if field in self._placements)
+            return max((step_in_planes(each.strides) for each in stored if not each.packed), default=0)
+
         problem = planned(x.shape, self._batch)[BATCH], gradient, self.machine
-        convolution = filling_vectors(convolution, *problem)
+        in_planes = longest_step(self.expressions.reading(x).leaves) * steps[-1], longest_step(others)
+        convolution = filling_vectors(convolution, *problem)._replace(steps_in_planes=in_planes)
         schedule = self.scheduler(convolution, *problem)
         return Tiled(convolution, schedule, self.machine.target.lanes)
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from math import inf, prod
 
 from fuseline.ir.graph import Anchor, Concatenate, Convolve, Elementwise, Graph, Node, Pointwise, Reduce
-from fuseline.ir.layout import ceil_divide, lies_in_planes, planned
-from fuseline.ir.terms import CHANNEL, DEPTH, Constant, Value
+from fuseline.ir.layout import ceil_divide, planned, step_in_planes
+from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Constant, Value
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import TRANSPOSED_SHARE, Work, instruction_count
+from fuseline.perf.work import Work, instruction_count, transposed_numbers
 from fuseline.plan.expressions import Expression, Expressions
 from fuseline.plan.sweeps import GPU_ROUNDS
 
@@ -73,9 +73,11 @@ def _overlaps(node: Node) -> bool:
     return window is not None and any(map(int.__gt__, window.kernel, window.stride))
 
 
-def _reads_whole_rows(node: Node) -> bool:
-    window = getattr(node.operation, "window", None)
-    return window is None or (window.dilation[-1] == 1 and (window.kernel[-1] > 1 or window.stride[-1] == 1))
+def _longest_step(node: Node) -> int:
+    """Along the width, between voxels that its kernel stages in turn: over those that it skips, or in a sub-grid."""
+    if (window := getattr(node.operation, "window", None)) is None:
+        return 1
+    return int(window.dilation[-1] if window.kernel[-1] > 1 else window.stride[-1])
 
 
 class _Judge:
@@ -168,8 +170,9 @@ class _Judge:
             moved += leaf.stored_bytes * elements / leaf.elements
             anchors = [user for user in self.graph.users[value] if user.staged]
             if leaf.strides and leaf.strides[CHANNEL] > 1 and anchors:
-                is_turned = lies_in_planes(leaf.strides) and all(map(_reads_whole_rows, anchors))
-                gathered += elements * (TRANSPOSED_SHARE if is_turned else 1)
+                lanes, width = self.machine.target.lanes, leaf.shape[WIDTH]
+                step = step_in_planes(leaf.strides) * max(map(_longest_step, anchors)) or lanes
+                gathered += elements / width * transposed_numbers(width, step, lanes)
         return seconds(Work(memory_bytes=moved, converted_numbers=gathered), self.machine)
 
     def _elements(self, value: Value) -> int:

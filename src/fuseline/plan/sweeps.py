@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from math import prod
 
 from fuseline.ir.kernels import GPU_TILE
-from fuseline.ir.layout import ceil_divide, lies_in_planes, next_power_of_two, round_up, voxel_stride
+from fuseline.ir.layout import ceil_divide, next_power_of_two, round_up, step_in_planes, voxel_stride
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, WIDTH, Shape
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
-from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE, Work
+from fuseline.perf.work import FLOAT_BYTES, Work, transposed_numbers
 
 # Numbers in a task: long runs for the prefetchers, but short enough to give each thread some of a small field.
 LARGEST_TASK, SMALLEST_TASK = 1 << 17, 1 << 13
@@ -92,11 +92,13 @@ def choose_walk(shape: Shape, fixed: Sequence[Shape], machine: Machine) -> Walk:
         sizes[walk.vector_axis] = ceil_divide(sizes[walk.vector_axis], lanes)
         varying = [walk.restride(strides) for strides in fixed if any(strides[DEPTH:])]
         across = [strides for strides in varying if strides[walk.vector_axis] > 1]
-        turned = sum(map(lies_in_planes, across)) if walk.vector_axis == CHANNEL and not machine.target.is_gpu else 0
-        gathered: float = (len(across) - turned) * prod(shape)
+        turns = walk.vector_axis == CHANNEL and not machine.target.is_gpu
+        turned = [step for step in map(step_in_planes, across) if turns and 0 < step < lanes]
+        gathered: float = (len(across) - len(turned)) * prod(shape)
         # Planes often lie a power of two apart, and then share a few cache sets.
-        gathered *= PLANE_PENALTY if walk.vector_axis == CHANNEL and not machine.target.is_gpu else 1
-        gathered += turned * TRANSPOSED_SHARE * prod(sizes) * lanes
+        gathered *= PLANE_PENALTY if turns else 1
+        rows = prod(sizes[:WIDTH])
+        gathered += sum(rows * lanes * transposed_numbers(sizes[WIDTH], step, lanes) for step in turned)
         return seconds(Work(pointwise_vectors=prod(sizes) * (2 + len(fixed)), converted_numbers=gathered), machine)
 
     transposes = any(strides[CHANNEL] == 1 and any(strides[DEPTH:]) for strides in fixed)

@@ -5,18 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import gcd
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from fuseline.codegen.cpu.code import FLOAT, Index, Register, Type, dot
 from fuseline.codegen.cpu.functions import apply
-from fuseline.codegen.cpu.grids import count_voxels, each_voxel, first_voxel
+from fuseline.codegen.cpu.grids import count_voxels, each_piece, each_voxel, first_voxel
 from fuseline.codegen.cpu.series import Member, Series, series_of
 from fuseline.codegen.cpu.statistics import Accumulator, Parts
 from fuseline.codegen.cpu.task import Task
-from fuseline.codegen.cpu.transposing import Squares
+from fuseline.codegen.cpu.transposing import Planes, places_in_square, read_square, write_square
 from fuseline.ir.grids import Grids
 from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load
-from fuseline.ir.layout import LINE_FLOATS, ceil_divide, lies_in_planes
+from fuseline.ir.layout import LINE_FLOATS, ceil_divide, step_in_planes
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Function, Shape
 
 # How often a step's value changes, which is how deep in the loops it is computed.
@@ -172,8 +172,8 @@ class _SegmentWriter:
             def positions(width: tuple[Index, Index]) -> list[_Position]:
                 return [_position(sample, column.channel, (depth, height, width)) for column in columns]
 
-            if planar := list(filter(self._is_transposed, self.sources)):
-                self._transposed_row(columns, planar, positions)
+            if steps := {access: step for access in self.sources if (step := self._step_in_planes(access))}:
+                self._transposed_row(columns, steps, positions)
             else:
                 with self._row() as width:
                     self._voxel(columns, positions(width))
@@ -181,39 +181,57 @@ class _SegmentWriter:
                 for accumulator in column.accumulators.values():
                     accumulator.end_row()
 
-    def _is_transposed(self, access: Access) -> bool:
-        is_plain = access.argument != ANCHOR and not (access.packed or access.half or self.box.grids[-1])
-        return is_plain and self.vector_axis == CHANNEL and lies_in_planes(access.strides)
+    def _step_in_planes(self, access: Access) -> int:
+        """Zero unless it is transposed."""
+        if access.argument == ANCHOR or access.packed or access.half or self.vector_axis != CHANNEL:
+            return 0
+        grids = self.box.grids[-1]
+        step = step_in_planes(access.strides) * (grids.step if grids else 1)
+        return step if step < self.task.lanes else 0
 
     def _transposed_row(
-        self, columns: list[_Column], planar: list[Access], positions: Callable[[tuple[Index, Index]], list[_Position]]
+        self,
+        columns: list[_Column],
+        steps: dict[Access, int],
+        positions: Callable[[tuple[Index, Index]], list[_Position]],
     ) -> None:
-        task, segment, stop = self.task, self.segment, self.box.stops[WIDTH]
-        squares = {a: Squares(task, len(columns), segment.stop - segment.start, a.strides[CHANNEL]) for a in planar}
+        task, segment, lanes = self.task, self.segment, self.task.lanes
+        squares = {access: task.allocate(task.vector, len(columns) * lanes) for access in steps}
         written = {store.access for store in segment.stores}
         read = {step.access for step in segment.steps if isinstance(step, Load)}
-        channels = None if self._channel_stop is None else self._channel_stop - columns[0].channel
-        with task.loop(self.box.starts[WIDTH], stop, task.lanes) as first:
-            count = task.minimum(stop - first, task.lanes)
+        most = min(places_in_square(lanes, step) for step in steps.values())
+        with each_piece(task, self.box.grids[-1], self.box.starts[WIDTH], self.box.stops[WIDTH], most) as (
+            count,
+            voxel,
+        ):
 
-            def place(access: Access) -> tuple[Register, Index | None, Index, int]:
-                pointer, element, _ = self._locate(access, positions((first, first))[0])
+            def turn(function: Callable[..., None], access: Access) -> None:
+                pointer, element, stride = self._locate(access, positions(voxel(0))[0])
                 ahead = dot(self.box.ahead[:WIDTH], access.strides[:WIDTH]) or 4 * LINE_FLOATS
-                return task.offset(pointer, element), channels, count, cast(int, ahead)
+                with task.loop(0, len(columns) * lanes, lanes) as first:
+                    stop: Index = lanes
+                    if self._channel_stop is not None:
+                        is_whole = self.box.channel_block is None and segment.stop - segment.start < lanes
+                        stop = (
+                            segment.stop - segment.start
+                            if is_whole
+                            else self._channel_stop - columns[0].channel - first
+                        )
+                    planes = Planes(task.offset(pointer, element + first * stride), stride, 0, stop)
+                    function(task, planes, count, steps[access], ahead, task.offset(squares[access], first * lanes))
 
-            for access in filter(read.__contains__, planar):
-                squares[access].read(*place(access))
+            for access in filter(read.__contains__, steps):
+                turn(read_square, access)
             with task.loop(0, count) as index:
-                voxels = enumerate(positions((first + index, first + index)))
-                self._voxel(
-                    columns,
-                    [
-                        voxel._replace(squares={a: squares[a].at(column, index) for a in planar})
-                        for column, voxel in voxels
-                    ],
-                )
-            for access in filter(written.__contains__, planar):
-                squares[access].write(*place(access))
+                places = [
+                    position._replace(
+                        squares={a: task.offset(squares[a], (column * lanes + index) * lanes) for a in steps}
+                    )
+                    for column, position in enumerate(positions(voxel(index)))
+                ]
+                self._voxel(columns, places)
+            for access in filter(written.__contains__, steps):
+                turn(write_square, access)
 
     def _voxel(self, columns: list[_Column], positions: Sequence[_Position]) -> None:
         tail = self._width_mask(positions[0].in_field[WIDTH])

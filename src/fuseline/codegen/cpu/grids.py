@@ -1,7 +1,7 @@
 """Walks the voxels that a range of places holds, along an axis that may be laid out as sub-grids."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from fuseline.codegen.cpu.code import INDEX, Code, Index, Register
@@ -41,6 +41,17 @@ def each_voxel(code: Code, grids: Grids | None, low: Index, high: Index) -> Iter
     else:
         with each_stretch(code, grids, low, high) as stretch, code.loop(stretch.start, stretch.stop) as place:
             yield stretch.base + place * grids.step, place
+
+
+@contextmanager
+def each_piece(
+    code: Code, grids: Grids | None, low: Index, high: Index, most: int
+) -> Iterator[tuple[Index, Callable[[Index], tuple[Index, Index]]]]:
+    """Up to `most` neighbours of one sub-grid: their number, and for each what `each_voxel` gives."""
+    with each_stretch(code, grids, low, high) if grids else nullcontext(Stretch(low, low, high, high, 0)) as stretch:
+        step = grids.step if grids else 1
+        with code.loop(stretch.start, stretch.stop, most) as first:
+            yield code.minimum(stretch.stop - first, most), lambda i: (stretch.base + (first + i) * step, first + i)
 
 
 def holds(code: Code, grids: Grids, place: Index) -> Register:

@@ -1,51 +1,58 @@
-"""Reads and writes a field that lies in planes, for a body whose vectors run along the channels.
+"""Reads and writes vectors whose lanes lie in *planes* apart, as a contiguous tensor's channels and a weight's do.
 
-A gather or a scatter takes a cycle or more for each lane. Here a square of channels and voxels is turned in registers.
+A gather or a scatter takes a cycle or more for each lane. Here a square of lanes and places is turned in registers.
 """
+
+from typing import NamedTuple
 
 from fuseline.codegen.cpu.code import INDEX, Code, Index, Register
 
 
-class Squares:
-    """For one access: a square for each of the vectors of channels that are taken together, by [voxel][channel]."""
+class Planes(NamedTuple):
+    """One for each lane, from `first` up to `stop`."""
 
-    def __init__(self, code: Code, vectors: int, most_channels: int, plane_stride: int) -> None:
-        self._code, self._vectors, self._stride = code, vectors, plane_stride
-        self._planes = min(most_channels, code.lanes)
-        self._memory = code.allocate(code.vector, vectors * code.lanes)
+    corner: Register
+    stride: int
+    first: Index
+    stop: Index
 
-    def at(self, vector: Index, voxel: Index) -> Register:
-        return self._code.offset(self._memory, (vector * self._code.lanes + voxel) * self._code.lanes)
 
-    def read(self, corner: Register, channels: Index | None, voxels: Index, ahead: int) -> None:
-        """`channels` is how many there are from the corner on, or None for enough."""
-        code = self._code
-        with code.loop(0, self._vectors) as vector:
-            rows = [code.constant(code.vector, 0)] * code.lanes
-            for plane, (address, mask) in enumerate(self._rows(corner, vector, channels, voxels)):
-                rows[plane] = code.load(code.vector, address, mask)
-                code.prefetch(code.offset(address, ahead), level=2)
-            for voxel, value in enumerate(_transposed(code, rows)):
-                code.store(value, self.at(vector, voxel))
+def places_in_square(lanes: int, step: int) -> int:
+    return (lanes - 1) // step + 1
 
-    def write(self, corner: Register, channels: Index | None, voxels: Index, ahead: int) -> None:
-        code = self._code
-        with code.loop(0, self._vectors) as vector:
-            rows = _transposed(code, [code.load(code.vector, self.at(vector, voxel)) for voxel in range(code.lanes)])
-            for value, (address, mask) in zip(rows, self._rows(corner, vector, channels, voxels), strict=False):
-                code.store(value, address, mask)
-                code.prefetch(code.offset(address, ahead), level=2)
 
-    def _rows(
-        self, corner: Register, vector: Index, channels: Index | None, voxels: Index
-    ) -> list[tuple[Register, Register]]:
-        code, first = self._code, vector * self._code.lanes
-        inside, start, rows = code.lanes_below(voxels), code.offset(corner, first * self._stride), []
-        for plane in range(self._planes):
-            exists = None if channels is None else code.coerce(INDEX, channels - first) > plane
-            mask = inside if exists is None else code.select(exists, inside, 0)
-            rows.append((code.offset(start, plane * self._stride), mask))
-        return rows
+def read_square(code: Code, planes: Planes, count: Index, step: int, ahead: int, vectors: Register) -> None:
+    """`count` places that lie `step` apart become a vector each. There is room for `places_in_square` of them."""
+    rows = [code.constant(code.vector, 0)] * code.lanes
+    for plane, (address, mask) in enumerate(_rows(code, planes, count, step)):
+        rows[plane] = code.load(code.vector, address, mask)
+        code.prefetch(code.offset(address, ahead), level=2)
+    for place, value in enumerate(_transposed(code, rows)[::step]):
+        code.store(value, code.offset(vectors, place * code.lanes))
+
+
+def write_square(code: Code, planes: Planes, count: Index, step: int, ahead: int, vectors: Register) -> None:
+    """The reverse. What lies between the places stays as it is."""
+    rows = [code.constant(code.vector, 0)] * code.lanes
+    for place in range(places_in_square(code.lanes, step)):
+        rows[place * step] = code.load(code.vector, code.offset(vectors, place * code.lanes))
+    for value, (address, mask) in zip(_transposed(code, rows), _rows(code, planes, count, step), strict=False):
+        code.store(value, address, mask)
+        code.prefetch(code.offset(address, ahead), level=2)
+
+
+def _rows(code: Code, planes: Planes, count: Index, step: int) -> list[tuple[Register, Register]]:
+    inside, rows = code.lanes_below((count - 1) * step + 1), []
+    if step > 1:
+        inside &= code.constant(inside.type, [lane % step == 0 for lane in range(code.lanes)])
+    for plane in range(min(planes.stop, code.lanes) if isinstance(planes.stop, int) else code.lanes):
+        mask = inside
+        if not isinstance(planes.stop, int):
+            mask = code.select(planes.stop > plane, mask, 0)
+        if planes.first != 0:
+            mask = code.select(code.coerce(INDEX, planes.first) <= plane, mask, 0)
+        rows.append((code.offset(planes.corner, plane * planes.stride), mask))
+    return rows
 
 
 def _transposed(code: Code, rows: list[Register]) -> list[Register]:
