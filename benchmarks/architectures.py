@@ -4,16 +4,19 @@ Results are checked against eager's before they are timed.
 """
 
 import argparse
+import tempfile
+import warnings
 
 import torch
 from monai.networks import blocks, nets
 from torch import nn
 
 from fuseline.tools.bench import Heat, bench
+from fuseline.tools.bench_files import FileHeat, bench_file
 from fuseline.tools.names import EAGER, OURS, PEERS
 from fuseline.tools.subjects import Subject
 
-MODES = {"training": True, "inference": False}
+MODES = "training", "inference", "onnx"
 LAYOUTS = EAGER, "channels-last"
 
 
@@ -104,6 +107,14 @@ INPUTS = {
 }
 
 
+def as_file(build, rounds):
+    """Exported, and run by `fuseline.load` beside the other runtimes."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = f"{folder}/model.onnx"
+        torch.onnx.export(build().eval(), (torch.randn(INPUTS[build]),), path, dynamo=False)
+        return bench_file(FileHeat(path, [INPUTS[build]], None), PEERS, rounds, footprints=False)
+
+
 def main():
     named = {build.__name__: build for build in INPUTS}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -114,13 +125,18 @@ def main():
     options = parser.parse_args()
     for name in options.networks:
         for mode in options.modes:
-            heat = Heat(Subject(f"{__file__}:{name}", INPUTS[named[name]]), MODES[mode], torch.get_num_threads())
-            outcome = bench(heat, [*LAYOUTS, *options.peers], options.rounds, footprints=False)
+            if mode == "onnx":
+                outcome = as_file(named[name], options.rounds)
+            else:
+                subject = Subject(f"{__file__}:{name}", INPUTS[named[name]])
+                heat = Heat(subject, mode == "training", torch.get_num_threads())
+                outcome = bench(heat, [*LAYOUTS, *options.peers], options.rounds, footprints=False)
             seconds = outcome.seconds
             line = ", ".join(f"{peer} {each * 1e3:.1f} ms" for peer, each in seconds.items())
             if OURS in seconds:
-                eager = min(seconds[layout] for layout in LAYOUTS if layout in seconds)
-                line += f"; {eager / seconds[OURS]:.2f}× eager, {outcome.speedup:.2f}× the fastest peer"
+                if eager := [seconds[layout] for layout in LAYOUTS if layout in seconds]:
+                    line += f"; {min(eager) / seconds[OURS]:.2f}× eager"
+                line += f"; {outcome.speedup:.2f}× the fastest peer"
             print(f"{name}, {mode}: {line}; not timed: {outcome.absent or 'none'}", flush=True)
 
 

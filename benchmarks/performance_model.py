@@ -62,7 +62,7 @@ def choice(layer, kind, machine):
         > 0
     ):
         return PYTORCH
-    return choose_schedule(layer.convolution(kind), layer.batch, gradient, machine)
+    return choose_schedule(layer.convolution(kind, machine), layer.batch, gradient, machine)
 
 
 def make_probe(prober, layer, kind, candidate):
@@ -82,7 +82,7 @@ def examine(prober, layer, kind):
     """The chosen plan's probe, and its regret with calibration and without."""
     machine = prober.machine
     chosen = [choice(layer, kind, machine), choice(layer, kind, replace(machine, profile=BUILT_IN))]
-    algorithms = spaces(layer.convolution(kind), layer.batch, kind == WEIGHT_GRADIENT, machine, winograd=True)
+    algorithms = spaces(layer.convolution(kind, machine), layer.batch, kind == WEIGHT_GRADIENT, machine, winograd=True)
     candidates = [*chosen, PYTORCH, *(space.schedule(space.descend(space.start())) for space in algorithms)]
     probes = {candidate: make_probe(prober, layer, kind, candidate) for candidate in dict.fromkeys(candidates)}
     winner, _ = min(zip(probes, time_probes(list(probes.values()), range(5)), strict=True), key=lambda pair: pair[1])

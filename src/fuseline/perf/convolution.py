@@ -120,32 +120,32 @@ def convolution_work(
     )
     if not any(convolution.steps_in_planes):
         return work
-    return work._replace(converted_numbers=_transposed(convolution, batch, gradient, schedule, machine.target.lanes))
+    gathered, wasted = _in_planes(convolution, batch, gradient, schedule, machine.target.lanes)
+    return work._replace(converted_numbers=gathered, memory_bytes=work.memory_bytes + wasted)
 
 
-def _transposed(convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, lanes: int) -> float:
-    """What its fields in planes cost, in gathered numbers. Each block of one side's channels stages all the other's."""
-    census, group, total = _census(convolution, batch, schedule), convolution.one_group, 0.0
-    width = census.axes[-1]
+def _in_planes(
+    convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, lanes: int
+) -> tuple[float, float]:
+    """What its fields in planes cost: in gathered numbers, and in the bytes of a line more for each piece of a row."""
+    census, group = _census(convolution, batch, schedule), convolution.one_group
+    width, gathered, wasted = census.axes[-1], 0.0, 0.0
     cells, pieces = min(schedule.box[-1], width.cells), ceil_divide(width.cells, schedule.box[-1])
+    # Each block of one side's channels stages all of the other's.
     input_blocks = ceil_divide(group.input_channels, schedule.input_block) if gradient else 1
     output_blocks = ceil_divide(group.output_channels, schedule.output_block)
     output_rows = census.output_voxels / (width.cells * width.outputs_per_cell) * pieces
     sides = (
-        (
-            census.rows,
-            min(width.staged(cells), width.axis.inputs),
-            width.input_grids,
-            group.input_channels,
-            output_blocks,
-        ),
-        (output_rows, cells * width.outputs_per_cell, width.output_grids, group.output_channels, input_blocks),
+        (census.rows, min(width.staged(cells), width.axis.inputs), group.input_channels, output_blocks),
+        (output_rows, cells * width.outputs_per_cell, group.output_channels, input_blocks),
     )
-    for step, (rows, voxels, grids, channels, repeats) in zip(convolution.steps_in_planes, sides, strict=True):
+    gap = width.input_grids.step if width.input_grids else 1
+    for step, (rows, voxels, channels, blocks) in zip(convolution.steps_in_planes, sides, strict=True):
         if step:
-            planes = convolution.groups * round_up(channels, lanes) * (1 if convolution.channelwise else repeats)
-            total += rows * planes * transposed_numbers(voxels, step * (grids.step if grids else 1), lanes)
-    return total
+            rows *= convolution.groups * (1 if convolution.channelwise else blocks)
+            gathered += rows * round_up(channels, lanes) * transposed_numbers(voxels, step * gap, lanes)
+            wasted += rows * channels * LINE_FLOATS * FLOAT_BYTES * (pieces > 1)
+    return gathered, wasted
 
 
 def _dense_work(convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, machine: Machine) -> Work:
@@ -199,6 +199,7 @@ def _planar_work(convolution: Convolution, batch: int, schedule: Schedule, machi
         schedule.rows[-1] // lanes,
     )
     steps = tiles * census.taps * inputs * prod(correlation_share(axis, 1) for axis in outer)
+    rows = 1 if convolution.channelwise else outputs
     staged, (input_bytes, output_bytes) = (
         census.input_voxels * inputs + census.output_voxels * outputs,
         field_bytes(convolution, batch),
@@ -206,7 +207,7 @@ def _planar_work(convolution: Convolution, batch: int, schedule: Schedule, machi
     written, scratch = FLOAT_BYTES * staged, FLOAT_BYTES * staged * census.full_box
     return Work(
         # Most of its loads straddle two cache lines.
-        multiply_adds=steps * max(_issue_slots(outputs, vectors, lanes), 2 * vectors + outputs),
+        multiply_adds=steps * max(_issue_slots(rows, vectors, lanes), 2 * vectors + rows),
         tile_vectors=tiles * outputs * vectors,
         loops=steps / width.taps + 3 * census.rows * (inputs + outputs),
         pointwise_vectors=staged / lanes * BODY_INSTRUCTIONS,

@@ -8,6 +8,9 @@ from operator import mul
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work
 
+# Cores and tasks are never quite equal, so the last thread ends about this much of a task after the others.
+LATE_SHARE = 0.1
+
 _SHARED_TERMS = Work._fields.index("launches")
 
 _BOUNDS = {
@@ -29,7 +32,8 @@ _BOUNDS = {
 
 def slowest_thread(work: Work, threads: int) -> list[float]:
     """What falls to the thread that finishes last. Launches are not shared out."""
-    share = -(-work.tasks // threads) / work.tasks if work.tasks else 1 / threads
+    late = LATE_SHARE * (threads > 1 and work.tasks > 1)
+    share = (-(-work.tasks // threads) + late) / work.tasks if work.tasks else 1 / threads
     return [*(amount * share for amount in work[:_SHARED_TERMS]), *work[_SHARED_TERMS:]]
 
 

@@ -131,10 +131,44 @@ _ZEN4_SCORES = (
     Scores(0.97, 0.10, 0.72),
 )
 
+# And this one from a Zen 5 EPYC, whose vector units are twice as wide. Its conversions and launches are as fitted.
+_ZEN5_UNITS = Work(
+    multiply_adds=1.5e-10,
+    tile_vectors=5e-10,
+    loops=8.8e-10,
+    transform_vectors=3.1e-10,
+    pointwise_vectors=1.4e-10,
+    gathered_numbers=8.5e-10,
+    converted_numbers=4.2e-10,
+    level2_bytes=6e-13,
+    streamed_bytes=3.2e-12,
+    spilled_bytes=8.4e-12,
+    filter_bytes=1.5e-10,
+    memory_bytes=4.2e-11,
+    swept_bytes=4.8e-11,
+    library_flops=6.3e-12,
+    library_product_flops=1.4e-11,
+    library_bytes=6.5e-11,
+    fresh_bytes=1.1e-10,
+    tasks=8.3e-08,
+    launches=6.1e-05,
+    library_calls=1e-4,
+)
+_ZEN5_SCORES = (
+    Scores(0.09, 0.99, 0.92),
+    Scores(0.08, 0.97, 0.83),
+    Scores(0.05, 0.56, 0.89),
+    Scores(0.35, 0.09, 0.92),
+    Scores(0.85, 0.07, 0.86),
+)
+_ZEN5_FAMILY = 26
+
 
 def _built_in(unit: str) -> Profile:
     """Our work is counted in vectors and PyTorch's in FLOPs, so the two only compare at the right vector width."""
     if unit == "avx512" and description().get("vendor_id") == "AuthenticAMD":
+        if int(description().get("cpu family", 0)) >= _ZEN5_FAMILY:
+            return Profile(_ZEN5_UNITS, Ceilings(7.2e10, 1.8e10), _ZEN5_SCORES)
         return Profile(_ZEN4_UNITS, Ceilings(4.6e10, 1.4e10), _ZEN4_SCORES)
     if unit == "avx512":
         return Profile(_SKYLAKE_UNITS, Ceilings(6.6e10, 9e9), _SKYLAKE_SCORES)

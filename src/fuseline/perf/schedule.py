@@ -61,7 +61,10 @@ class Space:
         target, channels = self.machine.target, self.convolution.one_group.input_channels
         box[1:] = [max(size, axis.fewest_cells) for size, axis in zip(box[1:], self.cuts, strict=True)]
         if self.convolution.planar:
-            width, outputs = ceil_divide(box[-1], target.lanes), self.convolution.output_channels
+            width, outputs = (
+                ceil_divide(box[-1], target.lanes),
+                1 if self.convolution.channelwise else self.convolution.output_channels,
+            )
             most = max(1, min(2 * MOST_VECTORS, (target.registers - 2) // (outputs + 1)))
             run = ceil_divide(width, ceil_divide(width, most)) * target.lanes
             return Schedule(self.tile, (*box[:-1], round_up(box[-1], run)), (1, 1, 1, run), 1, channels, target.lanes)
@@ -185,10 +188,12 @@ def filling_vectors(convolution: Convolution, batch: int, gradient: bool, machin
 
 def _can_be_planar(convolution: Convolution, lanes: int) -> bool:
     width = convolution.axes[-1]
-    is_thin = max(convolution.input_channels, convolution.output_channels) < min(lanes, MOST_PLANAR_CHANNELS + 1)
+    # Many channels would be gathered, unless they lie in planes already.
+    inputs = 1 if convolution.steps_in_planes[0] == 1 else convolution.input_channels
+    is_thin = max(inputs, convolution.output_channels) < min(lanes, MOST_PLANAR_CHANNELS + 1)
     is_plain = convolution.groups == width.stride == 1 and all(axis.spread == 1 for axis in convolution.axes)
     has_rows = width.outputs >= FEWEST_PLANAR_VECTORS * lanes and width.reach <= LONGEST_DIRECT_REACH
-    return is_thin and is_plain and has_rows and not convolution.channelwise
+    return is_thin and is_plain and has_rows and not convolution.pooling
 
 
 @lru_cache(maxsize=1 << 14)

@@ -26,7 +26,6 @@ from fuseline.ir.layout import (
     dense_strides,
     planned,
     planned_bytes,
-    step_in_planes,
 )
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.ir.terms import (
@@ -44,15 +43,14 @@ from fuseline.ir.terms import (
     Value,
     Window,
 )
-from fuseline.ir.tiling import Convolution, describe_convolution
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
 from fuseline.perf.remapping import choose_remap_box
-from fuseline.perf.schedule import Scheduler, filling_vectors
+from fuseline.perf.schedule import Scheduler
 from fuseline.plan.bodies import BodyWriter, Partial, Signature
 from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import Group
-from fuseline.plan.layout import Layout
+from fuseline.plan.layout import Layout, longest_step
 from fuseline.plan.sweeps import Walk
 
 # A convolution's result passes the caches by if it would take more of the last one than this. Its operands and
@@ -87,7 +85,7 @@ class _Writer:
         """By whether they belong to backward."""
         self._backward, self._origins = False, tuple[Origin, ...]()
         self._placements, self._walks, self._numbers = layout.placements, layout.walks, numbers
-        self._batch = self.graph.typical_batch
+        self._forms, self._batch = layout.forms, self.graph.typical_batch
         self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
 
     def write(self, group: Group) -> None:
@@ -108,8 +106,8 @@ class _Writer:
                 self._correlate(group, group.anchor, operation)
             case WeightGradient(window):
                 self._weight_gradient(group.anchor, window)
-            case MaxPool(window) | MaxPoolGradient(window):
-                self._pool(group, group.anchor, window)
+            case MaxPool() | MaxPoolGradient():
+                self._pool(group, group.anchor)
             case Resample() | ReduceChannels() as operation:
                 self._remap(group, group.anchor, operation)
 
@@ -174,8 +172,7 @@ class _Writer:
 
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
         (x, weight), result = node.inputs, node.output
-        convolution, steps = describe_convolution(x.shape, result.shape, operation.window, operation.transposed)
-        batch, tiled = x.shape[BATCH], self._tiled(convolution, x, steps, self._beside(group), gradient=False)
+        batch, (tiled, steps) = x.shape[BATCH], self._tiled(node, self._beside(group))
         convolution, schedule = tiled.convolution, tiled.schedule
 
         filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
@@ -198,11 +195,7 @@ class _Writer:
 
     def _weight_gradient(self, node: Node, window: Window) -> None:
         x, gradient = node.inputs
-        convolution, steps = describe_convolution(x.shape, gradient.shape, window, transposed=False)
-        batch, tiled = (
-            x.shape[BATCH],
-            self._tiled(convolution, x, steps, self.expressions.reading(gradient).leaves, gradient=True),
-        )
+        batch, (tiled, steps) = x.shape[BATCH], self._tiled(node, self.expressions.reading(gradient).leaves)
         convolution, schedule = tiled.convolution, tiled.schedule
         shares = gradient_shares(tiled.boxes(batch), tiled.input_blocks * tiled.output_blocks, self.machine.threads)
         sums = self._buffer((shares, tiled.filters.elements))
@@ -216,10 +209,9 @@ class _Writer:
         unpack = Unpack(tiled.filters, access, placement.strides[0] * tiled.filters.weight_shape[1], window.kernel)
         self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], shares)
 
-    def _pool(self, group: Group, node: Node, window: Window) -> None:
+    def _pool(self, group: Group, node: Node) -> None:
         x, result, gradient = node.inputs[0], node.outputs[0], isinstance(node.operation, MaxPoolGradient)
-        convolution, steps = describe_convolution(x.shape, result.shape, window, gradient, pooling=True)
-        tiled, signature = self._tiled(convolution, x, steps, self._beside(group), gradient=False), Signature()
+        (tiled, steps), signature = self._tiled(node, self._beside(group)), Signature()
         writer, walk = BodyWriter(self.expressions, self._placements, signature), Walk(result.shape, False, CHANNEL)
         prologue = self._prologue(x, signature, steps)
         epilogue, written = self._epilogue(group, writer, walk, tiled.schedule.box[0], tiled.boxes_per_sample)
@@ -227,7 +219,7 @@ class _Writer:
         if not gradient and (taps := node.outputs[1]) in self._placements:
             written.append(self._placements[taps].buffer)
             winners = writer.epilogue((0, result.shape[CHANNEL]), taps, [taps], [])
-        kernel = Pool(convolution, tiled.schedule, tiled.lanes, gradient, prologue, epilogue, winners)
+        kernel = Pool(tiled.convolution, tiled.schedule, tiled.lanes, gradient, prologue, epilogue, winners)
         self._launch(kernel, signature, written, x.shape[BATCH])
 
     def _remap(self, group: Group, node: Node, operation: Resample | ReduceChannels) -> None:
@@ -254,20 +246,14 @@ class _Writer:
         """What its epilogue reads and writes."""
         return [*group.results, *(leaf for value in group.stores for leaf in self.expressions.computing(value).leaves)]
 
-    def _tiled(
-        self, convolution: Convolution, x: Value, steps: Shape, others: Iterable[Value], gradient: bool
-    ) -> Tiled:
-        """`others` are the fields on the side of its outputs."""
-
-        def longest_step(fields: Iterable[Value]) -> int:
-            stored = (self._placements[field] for field in fields if field in self._placements)
-            return max((step_in_planes(each.strides) for each in stored if not each.packed), default=0)
-
-        problem = planned(x.shape, self._batch)[BATCH], gradient, self.machine
-        in_planes = longest_step(self.expressions.reading(x).leaves) * steps[-1], longest_step(others)
-        convolution = filling_vectors(convolution, *problem)._replace(steps_in_planes=in_planes)
-        schedule = self.scheduler(convolution, *problem)
-        return Tiled(convolution, schedule, self.machine.target.lanes)
+    def _tiled(self, node: Node, others: Iterable[Value]) -> tuple[Tiled, Shape]:
+        """With the steps of its `Form`. `others` are the fields on the side of its outputs."""
+        convolution, steps = self._forms[node]
+        step = longest_step(self._placements[field] for field in others if field in self._placements)
+        convolution = convolution._replace(steps_in_planes=(convolution.steps_in_planes[0], step))
+        batch, gradient = planned(node.inputs[0].shape, self._batch)[BATCH], isinstance(node.operation, WeightGradient)
+        schedule = self.scheduler(convolution, batch, gradient, self.machine)
+        return Tiled(convolution, schedule, self.machine.target.lanes), steps
 
     def _prologue(self, value: Value, signature: Signature, steps: Shape = (1, 1, 1)) -> Body:
         def restride(strides: Shape) -> Shape:

@@ -11,6 +11,7 @@ from fuseline.ir.program import Instruction, Plan, Program
 from fuseline.ir.verifier import verify_graph
 from fuseline.perf.machine import Machine
 from fuseline.perf.schedule import Scheduler, choose_schedule
+from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import fuse
 from fuseline.plan.instructions import write_instructions
 from fuseline.plan.layout import choose_layout
@@ -33,7 +34,7 @@ def make_plan(graph: Graph, machine: Machine, scheduler: Scheduler) -> Plan:
     numbers = graph.unused_numbers()
     stored = choose_stored(graph, machine)
     groups = fuse(graph, stored, machine)
-    layout = choose_layout(graph, groups, machine, numbers)
+    layout = choose_layout(Expressions(graph, stored), groups, machine, numbers)
     forward, backward = write_instructions(graph, stored, groups, layout, machine, scheduler, numbers)
     return _with_saved_values(graph, forward, backward)
 

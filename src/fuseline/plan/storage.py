@@ -16,8 +16,9 @@ from fuseline.perf.work import Work, instruction_count, transposed_numbers
 from fuseline.plan.expressions import Expression, Expressions
 from fuseline.plan.sweeps import GPU_ROUNDS
 
-# A convolution's prologue also runs on each box's halo; boxes have about this many voxels for each of their own.
-HALO = 1.5
+# A convolution's prologue also runs on each box's halo; boxes have about this many voxels for each of their own,
+# or more where a long window reaches beyond a box of this side.
+HALO, BOX_SIDE = 1.5, 14
 # A kernel evaluates per-channel values once a box. That is not free, or chains of them would grow without end.
 BOXES = 256
 # Added arithmetic mostly runs while a body waits for memory. On a Zen 3, counting all of it made MobileNet's
@@ -67,10 +68,13 @@ def _is_candidate(graph: Graph, node: Node) -> bool:
     return bool(others) or ends_chain or first.backward != node.backward
 
 
-def _overlaps(node: Node) -> bool:
-    """Whether neighbouring boxes of its kernel stage some of the same voxels."""
+def _repeats(node: Node) -> float:
+    """How often its kernel stages each voxel, as neighbouring boxes share some."""
     window = getattr(node.operation, "window", None)
-    return window is not None and any(map(int.__gt__, window.kernel, window.stride))
+    if window is None or not any(map(int.__gt__, window.kernel, window.stride)):
+        return 1
+    pairs = zip(window.kernel, window.stride, strict=True)
+    return max(HALO, prod(1 + max(0, taps / stride - 1) / BOX_SIDE for taps, stride in pairs))
 
 
 def _longest_step(node: Node) -> int:
@@ -111,7 +115,7 @@ class _Judge:
             if isinstance(self.graph.producers[leaf].operation, Anchor) and all(s is node for s in self._sites(leaf)):
                 inlined += self._traffic([leaf], leaf)
         for site, reads in elsewhere.items():
-            repeats = HALO if _overlaps(site) else 1
+            repeats = _repeats(site)
             stored += repeats * self._traffic([value], value)
             extra = [leaf for leaf in expression.leaves if leaf not in reads]
             inlined += repeats * (self._traffic(extra, value) + self._evaluation(expression, value))

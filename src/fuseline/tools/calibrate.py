@@ -45,6 +45,9 @@ LAYERS = (
     Layer(1, 40, 8, (28, 36, 36)),
     Layer(2, 24, 24, (6, 10, 10)),
     Layer(1, 192, 192, (4, 5, 5)),
+    Layer(2, 96, 48, (14, 18, 18), dilation=5),
+    Layer(1, 64, 64, (20, 20, 28), (5, 5, 5), groups=64),
+    Layer(4, 144, 144, (1, 40, 40), FLAT, groups=144),
 )
 FIELDS = ((1, 16, 4, 8, 8), (2, 64, 8, 12, 12), (4, 96, 1, 56, 56), (2, 32, 24, 40, 40), (1, 48, 48, 64, 64))
 PRODUCTS = ((8, 256, 16), (64, 512, 512), (16, 2048, 1000), (512, 512, 512), (2048, 256, 768))
@@ -87,7 +90,7 @@ def _recipes(prober: Prober, machine: Machine) -> tuple[Sequence[Recipe], Sequen
 
     def convolution(layer: Layer, kind: str, variant: int) -> Probe:
         """The planner's own choice first, then others near it and further away."""
-        problem = layer.convolution(kind), layer.batch, kind == WEIGHT_GRADIENT, machine
+        problem = layer.convolution(kind, machine), layer.batch, kind == WEIGHT_GRADIENT, machine
         schedule = rank_schedules(*problem, True)[0].schedule
         if variant:
             space = generator.choice(spaces(*problem, winograd=True))
@@ -103,6 +106,6 @@ def _recipes(prober: Prober, machine: Machine) -> tuple[Sequence[Recipe], Sequen
             for kind in (FORWARD, WEIGHT_GRADIENT, INPUT_GRADIENT)[: 2 + (max(layer.stride) > 1)]:
                 family = "weight_gradient" if kind == WEIGHT_GRADIENT else "convolution"
                 further.append((family, str(layer), partial(convolution, layer, kind, variant)))
-                if variant == 0:
+                if variant == 0 and layer.groups == layer.dilation == 1:
                     further.append(("library", str(layer), partial(prober.library_convolution, layer, kind)))
     return [*needed, *further[:4]], further[4:]

@@ -20,7 +20,7 @@ from fuseline.ir.tiling import Convolution, Schedule, describe_convolution
 from fuseline.perf.demands import demand, library_demand
 from fuseline.perf.machine import Machine
 from fuseline.perf.profile import Ceilings
-from fuseline.perf.schedule import Scheduler, choose_schedule
+from fuseline.perf.schedule import Scheduler, choose_schedule, filling_vectors
 from fuseline.perf.work import FLOAT_BYTES, Demand
 from fuseline.plan.planner import make_plan
 
@@ -43,21 +43,26 @@ class Layer:
     extent: Shape
     taps: Shape = (3, 3, 3)
     stride: Shape = (1, 1, 1)
+    dilation: int = 1
+    groups: int = 1
 
     @property
     def window(self) -> Window:
-        return Window(self.taps, self.stride, tuple(size // 2 for size in self.taps))
+        gaps = tuple(self.dilation if size > 1 else 1 for size in self.taps)
+        padding = tuple(size // 2 * self.dilation for size in self.taps)
+        return Window(self.taps, self.stride, padding, gaps, self.groups)
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
         """Of the input, the output and the weight."""
         result = (self.batch, self.outputs, *self.window.outputs(self.extent))
-        return (self.batch, self.inputs, *self.extent), result, (self.outputs, self.inputs, *self.taps)
+        return (self.batch, self.inputs, *self.extent), result, (self.outputs, self.inputs // self.groups, *self.taps)
 
-    def convolution(self, kind: str) -> Convolution:
+    def convolution(self, kind: str, machine: Machine) -> Convolution:
         x, y, _ = self.shapes
         backward = kind == INPUT_GRADIENT
-        return describe_convolution(*((y, x) if backward else (x, y)), self.window, transposed=backward)[0]
+        described, _ = describe_convolution(*((y, x) if backward else (x, y)), self.window, transposed=backward)
+        return filling_vectors(described, self.batch, kind == WEIGHT_GRADIENT, machine)
 
 
 class Prober:
@@ -73,7 +78,9 @@ class Prober:
 
     def convolution(self, layer: Layer, kind: str, schedule: Schedule) -> Probe:
         builder = Builder()
-        x, y = (builder.input(shape, channels_last(shape)) for shape in layer.shapes[:2])
+        builder.typical_batch = layer.batch
+        strides = dense_strides if layer.convolution(kind, self.machine).planar else channels_last
+        x, y = (builder.input(shape, strides(shape)) for shape in layer.shapes[:2])
         weight = builder.input(layer.shapes[2], dense_strides(layer.shapes[2]))
         if kind == WEIGHT_GRADIENT:
             field, like = builder.weight_gradient(builder.field(x), builder.field(y), layer.window), weight
@@ -87,7 +94,14 @@ class Prober:
     def library_convolution(self, layer: Layer, kind: str) -> Probe:
         """PyTorch's own kernel, on contiguous tensors."""
         x, y, weight = (self.tensor(shape, copy=copy) for copy, shape in enumerate(layer.shapes))
-        geometry: list[Any] = [layer.stride, layer.window.padding, (1, 1, 1), False, (0, 0, 0), 1]
+        geometry: list[Any] = [
+            layer.stride,
+            layer.window.padding,
+            layer.window.dilation,
+            False,
+            (0, 0, 0),
+            layer.groups,
+        ]
         if kind == FORWARD:
             run, result = partial(torch.convolution, x, weight, None, *geometry), y
         else:

@@ -1,5 +1,7 @@
 """The convolution kernels under every kind of schedule, not only the ones that the planner likes."""
 
+from random import Random
+
 import pytest
 import torch
 from hypothesis import assume, given, settings, strategies
@@ -116,6 +118,24 @@ def test_few_channels_run_along_the_width_between_any_neighbours(random, target)
     with on_target(target), any_schedule(random):
         ran = assert_matches_float64(randomized(nn.Sequential(*layers)), x, check_strides=False)
     assert any(kernel.convolution.planar for kernel in ran.kernels(Correlate))
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(3, 3, 3), (70, 2, 1)])
+@settings(max_examples=2)
+@given(random=strategies.randoms(), target=strategies.sampled_from(["avx512", "avx2"]))
+def test_thin_results_of_planes_run_along_the_width(inputs, outputs, groups, random, target):
+    layer = nn.Conv2d(inputs, outputs, (3, 5), padding=(2, 1), dilation=(2, 1), groups=groups)
+    with on_target(target), any_schedule(random):
+        ran = assert_matches_float64(layer, torch.randn(2, inputs, 21, 99))
+    assert ran.kernels(Correlate)[0].convolution.planar
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(2, 2), (1, 3), (3, 3), (1, 15)])
+def test_planes_are_read_and_written_at_a_step(stride, dilation, monkeypatch):
+    monkeypatch.setattr("fuseline.plan.storage.transposed_numbers", lambda *_: 0)
+    with any_schedule(Random(stride), tile=(1, 1, 4) if stride == 1 else None):
+        ran = assert_matches_float64(nn.Conv1d(19, 21, 3, stride, dilation, dilation), torch.randn(2, 19, 203))
+    assert ran.kernels(Correlate)[0].convolution.steps_in_planes == (stride, 1)
 
 
 def test_dilated_layers_take_winograd_and_drop_the_taps_that_meet_only_padding():

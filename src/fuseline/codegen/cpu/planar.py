@@ -20,21 +20,29 @@ def generate_planar(task: Task, kernel: Correlate) -> None:
     )
     inputs.load(kernel.prologue, place, Channels(0, convolution.input_channels, None))
     vectors = range(0, schedule.rows[-1], task.lanes)
-    with task.loops(place.cells, schedule.rows) as cell:
-        tile = RegisterTile(task, range(convolution.output_channels), vectors)
+    # A depthwise layer is a dense one of a single channel, for each of its own.
+    layers, sources, results = (
+        (convolution.input_channels, 1, 1)
+        if convolution.channelwise
+        else (1, convolution.input_channels, convolution.output_channels)
+    )
+    with task.loops(place.cells, schedule.rows) as cell, task.loop(0, layers) as layer:
+        tile = RegisterTile(task, range(results), vectors)
         with (
             each_tap(task, outer, [0, 0], place.tile_at(cell, schedule.rows)) as (taps, places),
-            task.loop(0, convolution.input_channels) as channel,
+            task.loop(0, sources) as channel,
         ):
-            weights = task.offset(task.argument(0), dot([*taps, channel], [depth_stride, height_stride, row_stride]))
-            line = dot([*places, channel], [*inputs.slot_layout.strides[1:-1], inputs.slot_layout.vector_stride])
+            corner = dot([*taps, channel], [depth_stride, height_stride, row_stride]) + layer
+            line = dot(
+                [*places, channel + layer], [*inputs.slot_layout.strides[1:-1], inputs.slot_layout.vector_stride]
+            )
+            weights = task.offset(task.argument(0), corner)
             source = task.offset(inputs.slots, dot(cell, inputs.cell_strides) + line)
             for tap, met in width.phase_taps(0):
                 tile.accumulate(task.offset(weights, tap * width_stride), task.offset(source, met))
-        planes = grid_offsets([convolution.output_channels], [outputs.slot_layout.vector_stride])
-        for value, address in tile.results(
-            task.offset(outputs.slots, dot(cell, outputs.cell_strides)), planes, vectors
-        ):
+        plane = outputs.slot_layout.vector_stride
+        destination = task.offset(outputs.slots, dot(cell, outputs.cell_strides) + layer * plane)
+        for value, address in tile.results(destination, grid_offsets([results], [plane]), vectors):
             task.store(value, address)
     parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
     outputs.run(kernel.epilogue, place, Channels(0, convolution.output_channels, None), parts)
