@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from hypothesis import given, strategies
+from hypothesis import given, settings, strategies
 from support import Function, assert_matches_float64, fewer_examples, on_target, randomized, targets
 from torch import nn
+from torch.nn import functional
 
 import fuseline
 from fuseline.ir.kernels import Remap, Sweep, Tiled
@@ -75,3 +76,48 @@ def test_a_view_as_another_type_is_not_taken_for_new_strides():
     x = torch.randn(2, 3, 4)
     model = Function(lambda _, bits: bits.view(torch.float32).mT * 2)
     assert torch.equal(fuseline.compile(model)(x.view(torch.int32)), x.mT * 2)
+
+
+def shifted_windows(self, x):
+    batch, height, width, channels = (x := self.norm(x)).shape
+    x = functional.pad(x, (0, 0, 0, -width % 3, 0, -height % 3)).roll((-1, -2), (1, 2))
+    down, across = x.shape[1] // 3, x.shape[2] // 3
+    windows = x.view(batch, down, 3, across, 3, channels).transpose(2, 3).reshape(-1, 9, channels)
+    windows = self.mix(windows).view(batch, down, across, 3, 3, channels).transpose(2, 3)
+    return windows.reshape(x.shape).roll((1, 2), (1, 2))[:, :height, :width].tanh()
+
+
+def test_padding_rolling_and_cropping_around_windows_take_one_kernel_each_way():
+    model = Function(shifted_windows, norm=nn.LayerNorm(5), mix=nn.Linear(5, 5))
+    ran = assert_matches_float64(
+        randomized(model), torch.randn(2, 7, 5, 5), fallbacks=["aten.clone", "aten._unsafe_view"]
+    )
+    resamplings = [kernel for kernel in ran.kernels(Remap) if any(kernel.maps)]
+    assert [kernel.channels for kernel in resamplings] == [5] * 4
+
+
+@settings(max_examples=25)
+@given(strategies.randoms(use_true_random=False))
+def test_selections_in_a_row_keep_their_own_fillers(random):
+    def step():
+        axis, amounts, fill = random.randrange(4), [random.randint(0, 2) for _ in range(6)], random.choice([0, 0, 1.5])
+        start, gap, order = random.randint(0, 1), random.randint(1, 2), random.sample(range(4), 4)
+        return random.choice(
+            [
+                lambda x: functional.pad(x, amounts, value=fill),
+                lambda x: functional.pad(x, amounts[:2], value=fill),
+                lambda x: x.roll((amounts[0] - 1, 7), (axis, -1)),
+                lambda x: x[(slice(None),) * axis + (slice(min(start, x.shape[axis] - 1), None, gap),)],
+                lambda x: x.permute(order),
+            ]
+        )
+
+    steps = [step() for _ in range(4)]
+
+    def function(_, x):
+        x = x.tanh()
+        for each in steps:
+            x = each(x)
+        return x.exp()
+
+    assert_matches_float64(Function(function), torch.randn(2, 3, 2, 3), fallbacks=None, check_strides=False)

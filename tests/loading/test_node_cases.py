@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*reference implementation")
 # They compute nothing themselves.
 WITHOUT_KERNELS = {"Cast", "CastLike", "Dropout", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 # Every case of theirs is along an axis, or of a type, that has no kernel.
-DECLINED = {"Pow", "Tile"}
+DECLINED = {"Gather", "Pow", "Tile"}
 
 
 @cache

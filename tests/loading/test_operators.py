@@ -2,13 +2,15 @@
 
 import numpy
 import pytest
+import torch
 from hypothesis import assume, given, strategies
 from onnx import TensorProto, helper
 from onnx.helper import make_node as node
-from onnx_support import assert_as_onnx_runtime, assert_close, model_of, random
+from onnx_support import assert_as_onnx_runtime, assert_close, export, model_of, random
+from support import Function
 
 import fuseline
-from fuseline.ir.kernels import Correlate, Merge, Sweep
+from fuseline.ir.kernels import Correlate, Merge, Remap, Sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*reference implementation")
 
@@ -226,3 +228,22 @@ def test_a_recurrent_layer_that_the_reference_would_get_wrong_is_refused(length,
     weights = {"w": random(1, 4, 5), "r": random(1, 4, 4), "lengths": numpy.int32([3, length])}
     with pytest.raises(ValueError, match=message):
         fuseline.load(model_of([layer], {"x": (x := random(3, 2, 5))}, weights).SerializeToString())(x)
+
+
+@pytest.mark.parametrize(("axis", "indices"), [(0, 1), (-1, -2), (2, 0), (2, [4, -1, 0, 0]), (1, [1, 2])])
+def test_gather_with_constant_indices_copies_nothing_in_python(axis, indices):
+    nodes = [node("Tanh", ["x"], ["a"]), node("Gather", ["a", "i"], ["b"], axis=axis), node("Exp", ["b"], ["y"])]
+    check(nodes, random(2, 3, 5, 4), {"i": indices})
+
+
+@pytest.mark.parametrize("shift", [1, 2])
+def test_an_exported_roll_between_padding_and_cropping_is_one_kernel(shift, tmp_path):
+    def forward(_, x):
+        padded = torch.nn.functional.pad(x.tanh().permute(0, 2, 3, 1), (0, 0, 0, 2, 1, 0), value=2.0)
+        return padded.roll((shift, -shift), (1, 2))[:, :5]
+
+    x = torch.randn(2, 3, 6, 7)
+    ran = assert_as_onnx_runtime(
+        export(Function(forward), (x,), tmp_path / "m.onnx", input_names=["x"]), {"x": x.numpy()}
+    )
+    assert len(ran.kernels(Remap)) == 1

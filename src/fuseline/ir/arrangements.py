@@ -94,6 +94,11 @@ class Arranged(NamedTuple):
     field: Value
     arrangement: Arrangement
 
+    @classmethod
+    def in_order(cls, field: Value, sizes: Sequence[int] | None = None) -> Self:
+        """As a tensor of these sizes, or else of the field's own."""
+        return cls(field, Arrangement.in_order(field.shape, field.shape if sizes is None else sizes))
+
 
 def total_along(builder: Builder, source: Arranged, axes: Iterable[int], mean: bool) -> Arranged:
     """The tensor's axes stay, as unit ones."""

@@ -52,6 +52,7 @@ class Builder:
         self.origin: Origin | None = None
         self._numbers = count()
         self._known: dict[Hashable, tuple[Value, ...]] = {}
+        self._makers: dict[Value, Node] = {}
         self._views: set[Value] = set()
 
     def input(self, shape: Sequence[int], strides: Sequence[int], dtype: DType = FLOAT32) -> Value:
@@ -189,6 +190,11 @@ class Builder:
         extent = (axis.outputs if axis else size for axis, size in zip(maps, x.shape[DEPTH:], strict=True))
         return self._add(Resample(tuple(maps), fill), (self._convertible(x),), (*x.shape[:DEPTH], *extent))[0]
 
+    def made_by(self, field: Value) -> Node | None:
+        """If that is a node of the pass under way."""
+        node = self._makers.get(field)
+        return node if node and node.backward == self.backward else None
+
     def reduce_channels(self, x: Value, maximum: bool = False) -> Value:
         if x.shape[CHANNEL] == 1:
             return self.apply(Function.COPY, x)
@@ -212,6 +218,7 @@ class Builder:
         if key not in self._known:
             self._known[key] = tuple(Value(next(self._numbers), shape, dtype, strides) for _ in range(results))
             self.nodes.append(Node(operation, inputs, self._known[key], self.backward, self.origin))
+            self._makers |= dict.fromkeys(self._known[key], self.nodes[-1])
         return self._known[key]
 
 

@@ -45,6 +45,16 @@ def select(inputs: int, sources: Iterable[int]) -> AxisMap | None:
     return from_rows(inputs, ([(source, 1.0)] if 0 <= source < inputs else [] for source in sources))
 
 
+def selected(matrix: AxisMap | None, inputs: int) -> list[int] | None:
+    """Undoes `select`, with -1 for no source. None if it does more than that."""
+    if matrix is None:
+        return list(range(inputs))
+    rows = list(pairwise(matrix.starts))
+    if set(matrix.weights) - {1} or any(stop - start > 1 for start, stop in rows):
+        return None
+    return [matrix.sources[start] if stop > start else -1 for start, stop in rows]
+
+
 def padding(inputs: int, before: int, after: int, mode: str) -> AxisMap | None:
     """Negative amounts crop."""
     sources: Iterable[int] = range(-before, inputs + after)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from fuseline.ir import activations, maps
 from fuseline.ir.builder import Builder, Operand
-from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Shape, Statistic, Value, Window
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, Function, Shape, Statistic, Value, Window
 
 ONE_VOXEL = Window((1, 1, 1), (1, 1, 1), (0, 0, 0))
 """With it, a convolution is a linear layer."""
@@ -84,36 +84,3 @@ def repeat(builder: Builder, field: Value, shape: Shape) -> Value:
     if field.shape[CHANNEL] > 1:
         field = builder.concatenate([field] * (shape[CHANNEL] // field.shape[CHANNEL]))
     return builder.apply(Function.COPY, field, shape=shape)
-
-
-def select(builder: Builder, field: Value, axis: int, sources: Sequence[int], fill: float = 0) -> Value:
-    """Takes these positions along an axis, and `fill` for those outside it."""
-    length = field.shape[axis]
-    if sources == range(length):
-        return builder.apply(Function.COPY, field)
-    if axis >= DEPTH:
-        matrices = [maps.select(length, sources) if other == axis else None for other in range(DEPTH, RANK)]
-        return builder.resample(field, matrices, float(fill))
-    inside = [source for source in sources if 0 <= source < length]
-    if axis == BATCH or not isinstance(sources, range) or sources.step != 1 or not inside:
-        raise DeclinedError("only voxels and runs of channels are selected in a kernel")
-
-    def filled(channels: int) -> list[Value]:
-        shape = (field.shape[BATCH], channels, *field.shape[DEPTH:])
-        return [builder.apply(Function.COPY, fill, shape=shape)] if channels else []
-
-    kept = builder.channel_slice(field, inside[0], len(inside))
-    pieces = [*filled(inside[0] - sources[0]), kept, *filled(sources[-1] - inside[-1])]
-    return builder.concatenate(pieces) if len(pieces) > 1 else kept
-
-
-def pad(builder: Builder, field: Value, amounts: dict[int, tuple[int, int]], fill: float) -> Value:
-    """By the field's axis: before and after. Negative amounts crop."""
-    matrices: list[AxisMap | None] = [None] * (RANK - DEPTH)
-    for axis, (before, after) in amounts.items():
-        sources = range(-before, field.shape[axis] + after)
-        if axis >= DEPTH:
-            matrices[axis - DEPTH] = maps.select(field.shape[axis], sources)
-        else:
-            field = select(builder, field, axis, sources, fill)
-    return builder.resample(field, matrices, float(fill))

@@ -28,8 +28,10 @@ FUNCTIONAL = """
 OTHERS = """
     add sub rsub mul div:no_rounding_mode neg sqrt rsqrt reciprocal exp log abs maximum minimum square
     sigmoid tanh softmax log_softmax sum mean cat repeat clone constant_pad_nd addcmul mm addmm native_layer_norm
+    roll
 """
-OPERATORS = [*(f"nn.functional.{name}" for name in FUNCTIONAL.split()), *OTHERS.split()]
+VIEWS = "permute", "transpose", "flatten"
+OPERATORS = [*(f"nn.functional.{name}" for name in FUNCTIONAL.split()), *OTHERS.split(), *VIEWS]
 
 
 @cache
@@ -51,6 +53,9 @@ def evaluate(info, sample, dtype, prepare=lambda function: function):
     def function(*tensors):
         given = dict(zip(places, tensors, strict=True))
         first, arguments, keywords = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], structure)
+        if info.name in VIEWS:
+            # Alone, a view needs no kernel.
+            return [info.op(first.tanh(), *arguments, **keywords).exp()]
         return tree_leaves(info.op(first, *arguments, **keywords))
 
     results = list(prepare(function)(*tensors))

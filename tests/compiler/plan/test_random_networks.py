@@ -3,7 +3,7 @@
 import pytest
 import torch
 from hypothesis import given, strategies
-from support import assert_matches_float64, channels_last, on_target, randomized, targets
+from support import Function, assert_matches_float64, channels_last, on_target, randomized, targets
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
@@ -38,6 +38,7 @@ class RandomNetwork(nn.Module):
                     (nn.Sequential(nn.Conv2d(width, 2 * width, 1, groups=width), nn.Conv2d(2 * width, new, 1)), new),
                     (ChannelsLast(nn.Linear(width, 9), nn.LayerNorm(9), nn.GELU(), nn.Linear(9, new)), new),
                     (nn.Sequential(nn.Conv2d(width, width, 5, 1, 4, 2, groups=width), nn.SiLU()), width),
+                    (ChannelsLast(nn.RMSNorm(width, 1e-2), Function(lambda _, x: x.roll((2, -1), (1, 2)))), width),
                     (nn.Sequential(nn.AvgPool2d(2), nn.GELU(), nn.Upsample(scale_factor=2, mode="bilinear")), width),
                     (nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(width, new, 3), nn.Tanh()), new),
                     (nn.Sequential(nn.Conv2d(width, 7, 1), nn.Softmax(1), nn.Conv2d(7, new, 1), nn.ELU()), new),

@@ -68,6 +68,6 @@ def attended(forms: Forms, node: Node, items: Sequence[Item], shape: Shape) -> I
                 else seen
             ),
         )
-        source = Arranged(field, Arrangement.in_order(field.shape, field.shape))
+        source = Arranged.in_order(field)
         operands.append(attention.as_operand(builder, source, is_addend=position > 2))
     return Item(shape, tensor=attention.attend(builder, operands, scores.scale, shape))

@@ -24,8 +24,10 @@ class OnnxFrontend(arrays.ArrayFrontend):
 
     def function(self, fallback: Fallback) -> Callable[..., Sequence[Any]]:
         if fallback.operation.name == VIEW:
-            (result,) = fallback.outputs
-            return lambda x: [as_strided(x, result.shape, [stride * x.itemsize for stride in result.strides or ()])]
+            (result,), start = fallback.outputs, fallback.operation.call
+            index = (*[slice(None)] * start[0], start[1], ...) if start else ...
+            strides = [stride * result.dtype.itemsize for stride in result.strides or ()]
+            return lambda x: [as_strided(x[index], result.shape, strides)]
         # Importing onnx takes longer than most models' whole first call.
         from fuseline.frontends.onnx.reference import function_of
 

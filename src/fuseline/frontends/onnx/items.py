@@ -86,7 +86,7 @@ def arranged_item(field: Value, arrangement: Arrangement) -> Item:
 def arranged_form(item: Item) -> Arranged | None:
     """If its numbers come from our kernels, and its axes are made of their field's."""
     source = item.source or item
-    known = source.field and Arranged(source.field, Arrangement.in_order(source.field.shape, source.shape))
+    known = source.field and Arranged.in_order(source.field, source.shape)
     if (known := known or source.arranged) and known.field.strides is None:
         with suppress(DeclinedError):
             return known._replace(arrangement=known.arrangement.reshaped(item.shape))
@@ -155,7 +155,8 @@ class Forms:
         # Only fields are ever laid out otherwise.
         return self.builder.export(self.field(item), item.shape, strides)
 
-    def view(self, tensor: Value, shape: Shape, strides: Shape) -> Value:
+    def view(self, tensor: Value, shape: Shape, strides: Shape, start: tuple[int, int] | None = None) -> Value:
+        """`start` is an axis and the index along it at which the view begins."""
         result = self.builder.tensor(shape, strides, tensor.dtype)
-        self.builder.external(External(VIEW, "a view, which moves no data", is_view=True), [tensor], [result])
+        self.builder.external(External(VIEW, "a view, which moves no data", start, is_view=True), [tensor], [result])
         return result

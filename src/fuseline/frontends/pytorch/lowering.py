@@ -256,7 +256,7 @@ class Lowering:
     def _as_result(self, result: Value | Arranged, example: torch.Tensor) -> Arranged:
         """Rounding where eager does keeps a value the same, whether it is stored or evaluated again."""
         if isinstance(result, Value):
-            result = Arranged(result, Arrangement.in_order(result.shape, example.shape))
+            result = Arranged.in_order(result, example.shape)
         if result.field.is_mask:
             return result
         self.require_field(example)

@@ -9,10 +9,11 @@ from fuseline.frontends.onnx.items import Item, arranged_form, arranged_item, fi
 from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.frontends.onnx.rules.windows import resampled
-from fuseline.ir import maps, operators
+from fuseline.ir import maps, operators, selections
+from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.dtypes import FLOAT32, OPAQUE
 from fuseline.ir.operators import DeclinedError, field_axis
-from fuseline.ir.terms import CHANNEL, Function
+from fuseline.ir.terms import CHANNEL, RANK, Function
 
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -77,6 +78,9 @@ def _require_channels(lowering: Lowering, x: Item) -> None:
 
 @lowers("Concat")
 def concatenate(lowering: Lowering, *pieces: Item) -> Item:
+    known = [each for each in map(arranged_form, pieces) if each]
+    if len(known) == len(pieces) and (rolled := selections.joined(lowering.builder, known, lowering.get("axis"))):
+        return arranged_item(*rolled)
     _require_channels(lowering, pieces[0])
     return computed(lowering.builder.concatenate(list(map(lowering.field, pieces))), len(lowering.result_shape))
 
@@ -93,19 +97,49 @@ def split(lowering: Lowering, x: Item, _: Item | None = None) -> list[Item]:
 
 @lowers("Slice")
 def take_slice(lowering: Lowering, x: Item, *_: Item | None) -> Item:
-    field, starts, ends = lowering.field(x), lowering.get("starts"), lowering.get("ends")
+    starts, ends = lowering.get("starts"), lowering.get("ends")
     axes, steps = lowering.get("axes") or range(len(starts)), lowering.get("steps") or [1] * len(starts)
+    require_field(x)
+    # Going backwards from before the first still takes the first.
+    positions = {
+        axis: range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+    }
+    return _select(lowering, x, positions)
+
+
+@lowers("Gather")
+def gather(lowering: Lowering, x: Item, indices: Item) -> Item:
+    require_field(x)
+    axis, shape = lowering.get("axis") % len(x.shape), lowering.result_shape
+    if indices.constant is None or len(indices.shape) > 1:
+        raise DeclinedError("only a constant index, or a list of them, is taken without a copy")
+    length, listed = x.shape[axis], indices.constant.reshape(-1).tolist()
+    if outside := [index for index in listed if not -length <= index < length]:
+        raise ValueError(f"the index {outside[0]} is outside an axis of {length}")
+    if indices.shape:
+        return _select(lowering, x, {axis: [index % length for index in listed]})
+    strides = (tensor := lowering.tensor(x)).strides or ()
+    return Item(shape, tensor=lowering.view(tensor, shape, strides[:axis] + strides[axis + 1 :], (axis, listed[0])))
+
+
+def _select(lowering: Lowering, x: Item, positions: selections.Positions, fill: float = 0) -> Item:
     require_field(lowering.inferred[0])
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Going backwards from before the first still takes the first.
-        sources = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        field = operators.select(lowering.builder, field, field_axis(axis, len(x.shape)), sources)
-    return computed(field, len(x.shape))
+    candidates = [known.arrangement] if (known := arranged_form(x)) else []
+    if x.source and len(x.shape) > 2 and len(x.source.shape) > RANK:
+        # Windows were put together again, with their channels last.
+        candidates.append(Arrangement.of_rows(x.shape[:-1], x.shape[-1]).reshaped(x.shape))
+    if fitting := [each for each in candidates if selections.moves_only_voxels(each, positions)]:
+        source = Arranged(lowering.field_as(x, fitting[0]), fitting[0])
+    else:
+        source = Arranged(lowering.field(x), Arrangement.of_tensor(x.shape))
+    return arranged_item(*selections.select(lowering.builder, source, positions, fill))
 
 
 @lowers("Pad")
 def pad(lowering: Lowering, x: Item, *_: Item | None) -> Item:
-    field, rank, pads = lowering.field(x), len(x.shape), lowering.get("pads")
+    require_field(x)
+    rank, pads = len(x.shape), lowering.get("pads")
     axes, mode = [axis % rank for axis in lowering.get("axes") or range(rank)], lowering.get("mode")
     amounts = {
         axis: pair for axis, pair in zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True) if any(pair)
@@ -115,13 +149,12 @@ def pad(lowering: Lowering, x: Item, *_: Item | None) -> Item:
         return x
     if mode == "constant":
         fill = lowering.get("constant_value", lowering.get("value", 0))
-        by_axis = {field_axis(axis, rank): pair for axis, pair in amounts.items()}
-        return computed(
-            operators.pad(lowering.builder, field, by_axis, sum(fill) if isinstance(fill, list) else fill), rank
-        )
+        return _select(lowering, x, selections.padded(x.shape, amounts), sum(fill) if isinstance(fill, list) else fill)
     if any(min(pair) < 0 or (mode == "reflect" and max(pair) >= x.shape[axis]) for axis, pair in amounts.items()):
         raise DeclinedError("it crops, or reflects more than once")
     kind = {"edge": "replicate", "wrap": "circular", "reflect": "reflect"}[mode]
     return resampled(
-        lowering, field, [maps.padding(size, *amounts.get(a, (0, 0)), kind) for a, size in enumerate(x.shape)]
+        lowering,
+        lowering.field(x),
+        [maps.padding(size, *amounts.get(a, (0, 0)), kind) for a, size in enumerate(x.shape)],
     )

@@ -7,7 +7,7 @@ from fuseline.frontends.onnx.geometry import Slide
 from fuseline.frontends.onnx.items import Item
 from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
-from fuseline.ir import operators
+from fuseline.ir import selections
 from fuseline.ir.builder import Builder
 from fuseline.ir.operators import WIDEST_MAX_POOL, DeclinedError
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Value, Window
@@ -34,7 +34,7 @@ def _evenly_padded(builder: Builder, field: Value, slides: Sequence[Slide], fill
         padding.append(slide.before if fits else 0)
         if not fits:
             amounts[axis] = slide.before, (slide.outputs - 1) * slide.stride + slide.reach - slide.before - slide.inputs
-    return operators.pad(builder, field, amounts, fill) if amounts else field, padding
+    return selections.pad(builder, field, amounts, fill) if amounts else field, padding
 
 
 @lowers("Conv", "ConvTranspose")
@@ -71,7 +71,7 @@ def _transposed(builder: Builder, x: Value, filters: Value, slides: list[Slide],
         if not fits:
             amounts[axis] = -slide.before, slide.before + slide.outputs - whole
     result = builder.convolve(x, filters, _window(slides, padding, groups), True, (x.shape[BATCH], channels, *extent))
-    return operators.pad(builder, result, amounts, 0) if amounts else result
+    return selections.pad(builder, result, amounts, 0) if amounts else result
 
 
 @lowers("MaxPool", "GlobalMaxPool")

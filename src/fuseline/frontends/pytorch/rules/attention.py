@@ -10,7 +10,7 @@ from fuseline.frontends.pytorch.fallbacks import Call, Named, Operand
 from fuseline.frontends.pytorch.lowering import Fields, Lowering
 from fuseline.frontends.pytorch.rules.registry import lowers, require_cpu
 from fuseline.ir import attention
-from fuseline.ir.arrangements import Arranged, Arrangement
+from fuseline.ir.arrangements import Arranged
 from fuseline.ir.terms import External, Value
 
 
@@ -20,7 +20,7 @@ def _operands(lowering: Lowering, matrices: list[Node], addends: list[Node]) -> 
     for node, is_addend in wanted:
         if (node, is_addend) not in lowering.attention_operands:
             if not (source := lowering.computed(node)):
-                source = Arranged(field := lowering.field(node), Arrangement.in_order(field.shape, field.shape))
+                source = Arranged.in_order(lowering.field(node))
             lowering.attention_operands[node, is_addend] = attention.as_operand(lowering.builder, source, is_addend)
     return [lowering.attention_operands[each] for each in wanted]
 

@@ -15,7 +15,7 @@ from fuseline.ir.terms import Value
 
 aten = torch.ops.aten
 RULES: dict[Any, Rule] = {}
-_RESHAPES = aten.view.default, aten._unsafe_view.default
+RESHAPES = aten.view.default, aten._unsafe_view.default
 ALIASES = (aten.detach.default, aten.alias.default)
 
 
@@ -66,7 +66,7 @@ def rows_of(lowering: Lowering, x: Node) -> Arrangement:
         return known.arrangement
     *leading, channels = shape = example_of(x).shape
     if (
-        x.target in _RESHAPES
+        x.target in RESHAPES
         and len(shape) == 2
         and (before := example_of(x.all_input_nodes[0]).shape)[-1:] == (channels,)
     ):

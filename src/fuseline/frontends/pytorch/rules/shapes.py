@@ -7,12 +7,12 @@ from typing import Any
 from torch.fx import Node
 
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
-from fuseline.frontends.pytorch.rules.registry import ALIASES, aten, lowers, operands
-from fuseline.ir import operators
+from fuseline.frontends.pytorch.rules.registry import ALIASES, RESHAPES, aten, lowers, operands
+from fuseline.ir import operators, selections
 from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.layout import as_field
-from fuseline.ir.operators import DeclinedError, field_axis
-from fuseline.ir.terms import CHANNEL, Function
+from fuseline.ir.operators import DeclinedError
+from fuseline.ir.terms import CHANNEL, RANK, Function
 
 
 @lowers(*ALIASES, aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
@@ -26,7 +26,7 @@ def reshape(lowering: Lowering, x: Node, *_: Any) -> Fields:
 @lowers(aten.permute.default)
 def permute(lowering: Lowering, x: Node, order: list[int]) -> Fields:
     if not (known := lowering.arranged(x)):
-        known = Arranged(field := lowering.field(x), Arrangement.in_order(field.shape, example_of(x).shape))
+        known = Arranged.in_order(lowering.field(x), example_of(x).shape)
     return Arranged(known.field, known.arrangement.permuted(order))
 
 
@@ -70,8 +70,7 @@ def _require_channels(axis: int, rank: int) -> None:
 def take_slice(
     lowering: Lowering, x: Node, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Fields:
-    field, axis = lowering.field(x), field_axis(axis, example_of(x).dim())
-    return operators.select(lowering.builder, field, axis, range(field.shape[axis])[start:end:step])
+    return _select(lowering, x, {axis: range(example_of(x).shape[axis])[start:end:step]})
 
 
 @lowers(aten.slice_backward.default)
@@ -84,11 +83,34 @@ def slice_backward(
     sources: Sequence[int] = range(-taken.start, length - taken.start)
     if step != 1:
         sources = [taken.index(index) if index in taken else -1 for index in range(length)]
-    return operators.select(lowering.builder, lowering.field(gradient), field_axis(axis, len(sizes)), sources)
+    return _select(lowering, gradient, {axis: sources})
 
 
 @lowers(aten.constant_pad_nd.default)
 def constant_pad(lowering: Lowering, x: Node, amounts: list[int], value: float = 0) -> Fields:
-    pairs = enumerate(zip(amounts[::2], amounts[1::2], strict=True))
-    by_axis = {field_axis(-1 - index, example_of(x).dim()): pair for index, pair in pairs}
-    return operators.pad(lowering.builder, lowering.field(x), by_axis, value)
+    by_axis = {-1 - index: pair for index, pair in enumerate(zip(amounts[::2], amounts[1::2], strict=True))}
+    return _select(lowering, x, selections.padded(example_of(x).shape, by_axis), value)
+
+
+@lowers(aten.roll.default)
+def roll(lowering: Lowering, x: Node, shifts: list[int], axes: Sequence[int] = ()) -> Fields:
+    if not axes or not (sizes := example_of(x).shape):
+        raise DeclinedError("it rolls the flattened tensor")
+    positions = {axis % len(sizes): list(range(sizes[axis])) for axis in axes}
+    for axis, shift in zip(axes, shifts, strict=True):
+        before = positions[axis % len(sizes)]
+        positions[axis % len(sizes)] = [before[(index - shift) % len(before)] for index in range(len(before))]
+    return _select(lowering, x, positions)
+
+
+def _select(lowering: Lowering, x: Node, positions: selections.Positions, fill: float = 0) -> Fields:
+    lowering.require_field(example := example_of(x))
+    candidates = [known.arrangement] if (known := lowering.arranged(x)) else []
+    if x.target in RESHAPES and example.dim() > 2 and example_of(x.all_input_nodes[0]).dim() > RANK:
+        # Windows were put together again, with their channels last.
+        candidates.append(Arrangement.of_rows(example.shape[:-1], example.shape[-1]).reshaped(example.shape))
+    fitting = (each for each in candidates if selections.moves_only_voxels(each, positions))
+    arrangement = next(fitting, Arrangement.of_tensor(example.shape))
+    return selections.select(
+        lowering.builder, Arranged(lowering.field_as(x, arrangement), arrangement), positions, fill
+    )
