@@ -4,6 +4,7 @@ Run `fuseline calibrate` first. For each kernel it times the best schedule of ev
 kernel, then times the winner again beside the planner's two choices, so that luck does not count as regret.
 """
 
+import argparse
 import statistics
 from dataclasses import replace
 
@@ -47,6 +48,23 @@ LAYERS = {
     "2D U-Net": [Layer(1, 32, 32, (1, 200, 200), FLAT), Layer(2, 96, 48, (1, 60, 60), FLAT)],
     "Inception": [Layer(4, 48, 64, (1, 35, 35), (1, 5, 5)), Layer(4, 160, 192, (1, 17, 17), (1, 1, 7))],
     "wav2vec": [Layer(1, 512, 512, (1, 1, 1600), (1, 1, 3), (1, 1, 2))],
+}
+BEYOND_DENSE = {
+    "MeshNet": [
+        Layer(1, 21, 21, (40, 40, 40), dilation=2),
+        Layer(1, 21, 21, (40, 40, 40), dilation=8),
+        Layer(1, 5, 5, (56, 56, 56)),
+        Layer(1, 5, 5, (56, 56, 56), dilation=4),
+    ],
+    "DeepLab": [Layer(2, 96, 64, (14, 14, 14), dilation=6), Layer(1, 256, 256, (1, 33, 33), FLAT, dilation=12)],
+    "HighRes3DNet": [Layer(1, 32, 32, (28, 28, 28), dilation=2)],
+    "UX-Net": [Layer(1, 96, 96, (20, 20, 20), (7, 7, 7), groups=96), Layer(2, 48, 192, (20, 20, 20), POINT, groups=48)],
+    "MedNeXt": [
+        Layer(1, 64, 64, (24, 24, 24), (5, 5, 5), groups=64),
+        Layer(1, 32, 32, (40, 40, 40), (5, 5, 5), HALVED, groups=32),
+    ],
+    "ConvNeXt": [Layer(4, 96, 96, (1, 56, 56), (1, 7, 7), groups=96), Layer(4, 192, 768, (1, 28, 28), POINT)],
+    "ResNeXt": [Layer(4, 128, 128, (1, 56, 56), FLAT, groups=32), Layer(4, 512, 512, (1, 14, 14), FLAT, groups=32)],
 }
 PYTORCH = "PyTorch"
 
@@ -119,13 +137,15 @@ def whole_networks(probes, machine):
 
 
 def main():
-    machine = current_machine()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beyond-dense", action="store_true", help="dilated, depthwise, grouped and thin layers")
+    options, machine = parser.parse_args(), current_machine()
     if machine.profile is BUILT_IN:
         raise SystemExit("Run `fuseline calibrate` first.")
     prober = Prober(machine)
     kernels = [
         (layer, kind)
-        for layers in LAYERS.values()
+        for layers in (BEYOND_DENSE if options.beyond_dense else LAYERS).values()
         for layer in layers
         for kind in (FORWARD, WEIGHT_GRADIENT, INPUT_GRADIENT)[: 2 + (max(layer.stride) > 1)]
     ]
@@ -141,8 +161,8 @@ def main():
         [sum(max(d.flops / flops, d.moved_bytes / bandwidth) for d in p.demands) for p in probes],
         times,
     )
-
-    whole_networks(probes, machine)
+    if not options.beyond_dense:
+        whole_networks(probes, machine)
 
 
 if __name__ == "__main__":

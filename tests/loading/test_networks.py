@@ -1,11 +1,14 @@
 """Other people's networks, as PyTorch's two exporters write them."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import nibabel
 import numpy
 import pytest
 import torch
+from nibabel.processing import conform
 from onnx_support import assert_as_onnx_runtime, assert_close, export, random
 from support import import_monai, randomized
 
@@ -14,6 +17,7 @@ from fuseline.ir.kernels import Attend
 
 nets = import_monai().networks.nets
 MESHNET = Path(__file__).parents[3] / "shared/data/models/meshnet.onnx"
+BRAIN = Path(nibabel.__file__).parent / "tests/data/anatomical.nii"
 NETWORKS = {
     "UNet": lambda: nets.UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1),
     "SegResNet": lambda: nets.SegResNet(3, 8, 1, 2, blocks_down=(1, 1), blocks_up=(1,)),
@@ -55,13 +59,25 @@ def test_opsets_and_dynamic_axes(dynamo, opset, tmp_path):
 def test_a_trained_meshnet_on_a_real_brain(tmp_path):
     import onnx
 
-    brain = nibabel.load(Path(nibabel.__file__).parent / "tests/data/anatomical.nii").get_fdata(dtype=numpy.float32)
+    brain = nibabel.load(BRAIN).get_fdata(dtype=numpy.float32)
     model, x = onnx.load(MESHNET), numpy.ascontiguousarray(brain[None, None] / brain.max())
     # ONNX Runtime holds a file to its declared size.
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.ClearField("shape")
     assert_as_onnx_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-4)
     assert fuseline.verify(MESHNET, x)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not MESHNET.exists(), reason="the trained MeshNet is not here")
+def test_the_example_finds_both_tissues_in_a_piece_of_a_real_brain(tmp_path):
+    example = Path(__file__).parents[2] / "examples/meshnet.py"
+    subprocess.run([sys.executable, example, MESHNET, BRAIN, tmp_path / "labels.nii.gz"], check=True)
+    labels = nibabel.load(tmp_path / "labels.nii.gz")
+    voxels = conform(nibabel.load(BRAIN), order=1, orientation="LIA").get_fdata()
+    white, grey = (voxels[numpy.asarray(labels.dataobj) == label] for label in (1, 2))
+    assert min(white.size, grey.size) > 500
+    assert white.mean() > grey.mean(), "white matter is the brighter in a T1 scan"
 
 
 class Mixer(torch.nn.Module):
@@ -79,7 +95,7 @@ def test_layer_norm_linear_layers_and_attention_between_convolutions(opset, tmp_
     x = random(2, 6, 3, 4, 5)
     options = {"opset_version": opset, "input_names": ["x"]}
     ran = assert_as_onnx_runtime(
-        export(randomized(Mixer()), (torch.tensor(x),), tmp_path / "m.onnx", **options), {"x": x}, ["Gather"]
+        export(randomized(Mixer()), (torch.tensor(x),), tmp_path / "m.onnx", **options), {"x": x}
     )
     assert len(ran.kernels(Attend)) == 1
 
@@ -91,4 +107,4 @@ def test_attention_in_windows_with_a_bias_and_a_mask(dynamo, tmp_path):
     path = export(
         module, tuple(map(torch.tensor, inputs.values())), tmp_path / "m.onnx", dynamo=dynamo, input_names=list(inputs)
     )
-    assert len(assert_as_onnx_runtime(path, inputs, ["Gather"]).kernels(Attend)) == 1
+    assert len(assert_as_onnx_runtime(path, inputs).kernels(Attend)) == 1

@@ -1,6 +1,7 @@
 """Padding, cropping, slicing and rolling, which all take some positions along each axis. Several make one kernel."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from fuseline.ir import maps
@@ -39,13 +40,30 @@ def _moving(sizes: Sequence[int], positions: Positions) -> Positions:
     return {axis % len(sizes): each for axis, each in positions.items() if list(each) != list(range(sizes[axis]))}
 
 
-def moves_only_voxels(arrangement: Arrangement, positions: Positions) -> bool:
+def arrangement_for(
+    sizes: Sequence[int], positions: Positions, known: Arranged | None, from_windows: bool
+) -> Arrangement | None:
+    """One in which only voxels move, or None for the tensor's own order.
+
+    Windows that were put together again have their channels last. So, as a rule, has what is rolled along axis 1.
+    """
+    candidates = [known.arrangement] if known else []
+    if len(sizes) > 2 and (from_windows or not _is_run(_moving(sizes, positions).get(CHANNEL, ()))):
+        candidates.append(Arrangement.of_rows(sizes[:-1], sizes[-1]).reshaped(sizes))
+    return next((each for each in candidates if _moves_only_voxels(each, positions)), None)
+
+
+def _is_run(positions: Sequence[int]) -> bool:
+    return all(second == first + 1 for first, second in pairwise(positions))
+
+
+def _moves_only_voxels(arrangement: Arrangement, positions: Positions) -> bool:
     groups = [arrangement.axes[axis] for axis in _moving(arrangement.sizes, positions)]
     return all(len(group) == 1 and group[0] >= DEPTH for group in groups)
 
 
 def select(builder: Builder, source: Arranged, positions: Positions, fill: float = 0) -> Arranged:
-    """Its axes are a field's own in their order, unless it `moves_only_voxels`."""
+    """Its axes are a field's own in their order, unless it is from `arrangement_for`."""
     field, arrangement = source
     sizes = list(arrangement.sizes)
     positions, in_order = _moving(sizes, positions), arrangement == Arrangement.of_tensor(sizes)
@@ -88,7 +106,7 @@ def joined(builder: Builder, pieces: Sequence[Arranged], axis: int) -> Arranged 
 
 def _channels(builder: Builder, field: Value, sources: Sequence[int], fill: float) -> Value:
     inside = [source for source in sources if 0 <= source < field.shape[CHANNEL]]
-    if not inside or list(sources) != list(range(sources[0], sources[-1] + 1)):
+    if not inside or not _is_run(sources):
         raise DeclinedError("only voxels and runs of channels are selected in a kernel")
 
     def filled(channels: int) -> list[Value]:

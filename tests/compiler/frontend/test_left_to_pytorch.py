@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from support import (
@@ -8,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import fuseline
-from fuseline.frontends.pytorch import calls
+from fuseline.frontends.pytorch import calls, passes
 from fuseline.frontends.pytorch.lowering import Lowering
 from fuseline.runtime.runner import recording
 
@@ -58,3 +60,16 @@ def test_a_layer_that_would_gain_nothing_is_left_whole_and_passes_the_tracer_by(
         monkeypatch.delattr(calls, "_traced")
         assert torch.equal(first, expected) and torch.equal(layer(x), expected)
     assert Ran(events).fallbacks == {"graph": "PyTorch is predicted to be as fast on all of it"}
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN to turn off")
+def test_pytorch_is_priced_anew_and_higher_without_onednn(unforced, monkeypatch):
+    layer, x, prices = nn.Conv3d(16, 16, 3).eval(), torch.randn(1, 16, 19, 20, 21), []
+    monkeypatch.setattr(passes, "gains_nothing", lambda _, eager_seconds, __: prices.append(eager_seconds))
+    for enabled in True, False:
+        torch.compiler.reset()
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        with torch.no_grad():
+            torch.testing.assert_close(fuseline.compile(copy.deepcopy(layer))(x), layer(x))
+    with_onednn, without = prices
+    assert without > 2 * with_onednn

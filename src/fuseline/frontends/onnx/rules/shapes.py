@@ -125,12 +125,9 @@ def gather(lowering: Lowering, x: Item, indices: Item) -> Item:
 
 def _select(lowering: Lowering, x: Item, positions: selections.Positions, fill: float = 0) -> Item:
     require_field(lowering.inferred[0])
-    candidates = [known.arrangement] if (known := arranged_form(x)) else []
-    if x.source and len(x.shape) > 2 and len(x.source.shape) > RANK:
-        # Windows were put together again, with their channels last.
-        candidates.append(Arrangement.of_rows(x.shape[:-1], x.shape[-1]).reshaped(x.shape))
-    if fitting := [each for each in candidates if selections.moves_only_voxels(each, positions)]:
-        source = Arranged(lowering.field_as(x, fitting[0]), fitting[0])
+    from_windows = x.source is not None and len(x.source.shape) > RANK
+    if fitting := selections.arrangement_for(x.shape, positions, arranged_form(x), from_windows):
+        source = Arranged(lowering.field_as(x, fitting), fitting)
     else:
         source = Arranged(lowering.field(x), Arrangement.of_tensor(x.shape))
     return arranged_item(*selections.select(lowering.builder, source, positions, fill))

@@ -105,12 +105,9 @@ def roll(lowering: Lowering, x: Node, shifts: list[int], axes: Sequence[int] = (
 
 def _select(lowering: Lowering, x: Node, positions: selections.Positions, fill: float = 0) -> Fields:
     lowering.require_field(example := example_of(x))
-    candidates = [known.arrangement] if (known := lowering.arranged(x)) else []
-    if x.target in RESHAPES and example.dim() > 2 and example_of(x.all_input_nodes[0]).dim() > RANK:
-        # Windows were put together again, with their channels last.
-        candidates.append(Arrangement.of_rows(example.shape[:-1], example.shape[-1]).reshaped(example.shape))
-    fitting = (each for each in candidates if selections.moves_only_voxels(each, positions))
-    arrangement = next(fitting, Arrangement.of_tensor(example.shape))
+    from_windows = x.target in RESHAPES and example_of(x.all_input_nodes[0]).dim() > RANK
+    fitting = selections.arrangement_for(tuple(example.shape), positions, lowering.arranged(x), from_windows)
+    arrangement = fitting or Arrangement.of_tensor(example.shape)
     return selections.select(
         lowering.builder, Arranged(lowering.field_as(x, arrangement), arrangement), positions, fill
     )
