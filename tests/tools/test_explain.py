@@ -120,3 +120,24 @@ def test_predictions_see_through_views_and_price_attention():
     attention = Function(lambda _, x: nn.functional.scaled_dot_product_attention(x, x, x))
     product = fuseline.perf.model_of("matrix_product").execution_time_fn((4096, 4096), (4096, 64))
     assert fuseline.predict(attention, (1, 1, 4096, 64)).step_seconds > product
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dilated = nn.Conv2d(32, 32, 3, padding=6, dilation=6)
+        self.step = self._step
+
+    def _step(self, x):
+        return self.dilated(x)
+
+    def forward(self, x):
+        return self.step(x)
+
+
+def test_a_layer_behind_a_bound_method_keeps_its_name_and_its_dead_taps_count_as_no_arithmetic(monkeypatch):
+    monkeypatch.setenv("FUSELINE_FORCE", "1")
+    report = fuseline.explain(nn.Sequential(Block()).eval(), torch.randn(1, 32, 8, 8))
+    (kernel,) = (each for each in report.kernels if each.name == "0.dilated convolution")
+    # Along each axis, 8 + 2 + 2 pairs of an output and a tap meet the input.
+    assert kernel.flops == pytest.approx(2 * 32 * 32 * 12**2)

@@ -44,6 +44,23 @@ def correlation_share(cut: Cut, rows: int) -> float:
     return 1 if ranges is None else max(1, sum(map(len, ranges))) / (cut.taps * ceil_divide(cut.cells, rows))
 
 
+@lru_cache(maxsize=1 << 12)
+def read_inputs(cut: Cut, rows: int, is_width: bool) -> tuple[bool, ...] | None:
+    """Which staged inputs of the whole axis the remaining taps meet. Along the width it is one range of them."""
+    if (ranges := live_tap_ranges(cut, rows)) is None:
+        return None
+    axis = cut.axis
+    met = {cell * axis.stride + tap * axis.dilation for cell in range(cut.cells) for tap in ranges[cell // rows]}
+    between = range(min(met, default=0), max(met, default=0) + 1)
+    return tuple(place in (between if is_width else met) for place in range(cut.staged(cut.cells)))
+
+
+@lru_cache(maxsize=1 << 14)
+def read_share(cut: Cut, rows: int, is_width: bool) -> float:
+    read = read_inputs(cut, rows, is_width)
+    return 1 if read is None else max(1, sum(read)) / len(read)
+
+
 def gradient_cells(cut: Cut, taps_together: int, is_width: bool) -> tuple[tuple[bool, ...], ...] | None:
     """`live_cells`, where a weight gradient skips the others. Along the width it takes one range of them."""
     return None if taps_together > 1 or (is_width and cut.output_grids) else live_cells(cut)

@@ -5,7 +5,7 @@ from itertools import takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
-from fuseline.ir.dead_taps import correlation_share, gradient_share
+from fuseline.ir.dead_taps import correlation_share, gradient_share, read_share
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
 from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import IS_WIDTH, Convolution, Cut, Schedule, cuts
@@ -223,12 +223,13 @@ def _planar_work(convolution: Convolution, batch: int, schedule: Schedule, machi
 
 
 def convolution_flops(convolution: Convolution, batch: int, schedule: Schedule) -> float:
-    """The products, and the transforms at about one multiply-add for each number that they move."""
+    """The products but those of dead taps, and the transforms at about a multiply-add for each number they move."""
     census = _census(convolution, batch, schedule)
     inputs, outputs = convolution.input_channels, convolution.output_channels
     transformed = census.input_slots * inputs * census.input_passes + census.cells * outputs * census.output_passes
     pairs = convolution.weights // prod(axis.taps for axis in convolution.axes)
-    return 2 * census.cells * census.positions * census.taps * pairs + 2 * transformed
+    live = 1 if convolution.pooling else prod(correlation_share(axis, 1) for axis in census.axes)
+    return 2 * live * census.cells * census.positions * census.taps * pairs + 2 * transformed
 
 
 def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
@@ -242,8 +243,9 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
     tiles, rows = row_tiles * column_tiles * census.positions, prod(schedule.rows)
     phases = census.output_slots // census.cells
 
-    staged_in, staged_out = census.input_voxels * input_vectors, census.output_voxels * output_vectors
-    left = census.input_slots * census.positions * input_vectors * vector_bytes
+    read = prod(map(read_share, axes, schedule.rows[1:], IS_WIDTH)) if census.positions == 1 else 1
+    staged_in, staged_out = read * census.input_voxels * input_vectors, census.output_voxels * output_vectors
+    left = read * census.input_slots * census.positions * input_vectors * vector_bytes
     result = census.output_slots * census.positions * output_vectors * vector_bytes
     weight_slice = census.taps * channels * schedule.vectors * vector_bytes
     weights = weight_slice * column_tiles * census.positions
@@ -270,7 +272,7 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
         level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
         streamed_bytes=weights * census.boxes * overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
         + reread_weights * overflow(weight_slice + left_slice, machine.level2_bytes)
-        + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * blocks,
+        + max(0, read * census.input_voxels * channels * FLOAT_BYTES - input_bytes) * blocks,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(weights / blocks, scratch), machine)
         + left * column_tiles * overflow(weight_slice + left_slice, machine.level2_bytes),
         filter_bytes=weights,

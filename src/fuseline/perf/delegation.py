@@ -75,7 +75,7 @@ def product_delegation_saves(source: Shape, result: Shape, gradient: bool, unsto
     if unstored:
         demands.append(sweep_demand(2 * unstored / machine.target.lanes, 2 * FLOAT_BYTES * unstored, machine))
     ours = _our_seconds(Layer(source, result, ONE_VOXEL, False, gradient), machine, winograd=False)
-    return ours - sum(seconds(demand.work, machine) for demand in demands)
+    return (1 - MARGIN) * ours - sum(seconds(demand.work, machine) for demand in demands)
 
 
 def gains_nothing(programs: list[Program], eager_seconds: float, machine: Machine) -> bool:

@@ -138,6 +138,18 @@ def test_planes_are_read_and_written_at_a_step(stride, dilation, monkeypatch):
     assert ran.kernels(Correlate)[0].convolution.steps_in_planes == (stride, 1)
 
 
+@fewer_examples
+@given(random=strategies.randoms(use_true_random=False), target=targets)
+def test_a_direct_layer_whose_box_is_mostly_padding(random, target):
+    dilation, stride = ([random.choice(choices) for _ in range(3)] for choices in ([1, 4, 7, 40], [1, 1, 2, 3]))
+    layer = nn.Conv3d(
+        random.choice([3, 19]), 17, 3, stride, [gap + random.choice([0, 2]) for gap in dilation], dilation
+    )
+    x = torch.randn(2, layer.in_channels, *(gap + random.randint(1, 5) for gap in dilation))
+    with on_target(target), any_schedule(random, tile=(1, 1, 1)):
+        assert_matches_float64(layer, x[:, :, :9, :11])
+
+
 def test_dilated_layers_take_winograd_and_drop_the_taps_that_meet_only_padding():
     layer = nn.Conv3d(32, 32, 3, padding=(18, 2, 4), dilation=(18, 2, 4))
     for kernel in assert_matches_float64(layer, 100 + torch.randn(1, 32, 9, 31, 32)).kernels(Tiled):

@@ -48,7 +48,9 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
     results = channel_block(task, task.index // boxes, schedule.output_block, filters.output_channels, filters.groups)
     sources = channel_block(task, results.group, filters.input_channels, filters.input_channels, filters.groups)
 
-    inputs.load(kernel.prologue, place, sources)
+    # A transformed box is searched for flat windows, whose padding counts whether or not a product meets it.
+    skipping = () if inputs.transformed else schedule.rows[1:][: _looped_axes(kernel)]
+    inputs.load(kernel.prologue, place, sources, skipping=skipping)
     upcoming = [
         outputs.upcoming(kernel.epilogue, place, results),
         inputs.upcoming(
@@ -79,8 +81,7 @@ def _correlate(
     spreads = [axis.phases for axis in kernel.cuts]
     source_strides, result_strides = inputs.slot_layout.strides[1:], outputs.slot_layout.strides[1:]
     vector_stride = outputs.slot_layout.vector_stride
-    # With so few channels, a loop over the taps along the width would cost as much as their products.
-    looped = len(kernel.cuts) - (filters.input_channels <= UNROLL and spreads[-1] == 1)
+    looped = _looped_axes(kernel)
     with (
         task.loop(0, prod(filters.points)) as position,
         task.loop(0, results.count, filters.columns) as column,
@@ -105,6 +106,11 @@ def _correlate(
             rows = grid_offsets(schedule.rows, outputs.cell_strides)
             for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
                 task.store(value, address)
+
+
+def _looped_axes(kernel: Correlate) -> int:
+    """With very few channels, a loop over the taps along the width would cost as much as their products."""
+    return len(kernel.cuts) - (kernel.filters.input_channels <= UNROLL and kernel.cuts[-1].phases == 1)
 
 
 def _column_tile(filters: Filters, results: Channels, column: Index) -> Index:

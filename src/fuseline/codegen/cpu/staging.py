@@ -14,7 +14,7 @@ from fuseline.codegen.cpu.lookahead import Upcoming
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import Grid, Matrix, emit_transform
-from fuseline.ir.dead_taps import gradient_cells, live_tap_ranges
+from fuseline.ir.dead_taps import gradient_cells, live_tap_ranges, read_inputs
 from fuseline.ir.kernels import Body, CorrelateGradient, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
 from fuseline.ir.terms import CHANNEL, WIDTH, Shape
@@ -144,21 +144,35 @@ class Side:
         self.voxels = self.slots = self.task.reserve(self.slot_layout.floats)
         return self
 
-    def load(self, body: Body, place: Place, channels: Channels, padding: float = 0) -> None:
-        """Fills `voxels` through a prologue. Padding comes after the prologue, not before it."""
+    def load(self, body: Body, place: Place, channels: Channels, padding: float = 0, skipping: Shape = ()) -> None:
+        """Fills `voxels` through a prologue. Padding comes after the prologue, not before it.
+
+        `skipping` has a register tile's cells along those axes, from the depth on, where it skips dead taps. Padding
+        that only they would meet is left unwritten: at a large dilation that is most of a box.
+        """
         if self._is_planar:
             # With so few channels, clearing all is quicker than finding the padding.
             with self.task.loop(0, self.voxel_layout.floats, self.task.lanes) as offset:
                 self.task.store(self.task.constant(self.task.vector, padding), self.task.offset(self.voxels, offset))
         else:
-            self._pad(place, padding)
+            self._pad(place, padding, list(map(read_inputs, self.cuts[1:], skipping, IS_WIDTH)))
         self.run(body, place, channels)
 
-    def _pad(self, place: Place, padding: float) -> None:
+    def _pad(self, place: Place, padding: float, read: Sequence[tuple[bool, ...] | None]) -> None:
         task, origin, (extents, _) = self.task, self.origin(place), self.extents(place.cells)
         starts, stops = self.inside(place)
         strides = self.voxel_layout.strides
-        with task.loops(extents[:-1]) as row:
+        depth, height, width = (*read, None, None, None)[:3]
+        offsets = [first + axis.lead for first, axis in zip(origin, self.cuts, strict=True)]
+        first: Index = 0
+        last = extents[-1]
+        if width:
+            first = task.maximum(width.index(True) - offsets[-1], 0)
+            last = task.minimum(width.index(True) + sum(width) - offsets[-1], last)
+        with task.loops(extents[:-1]) as row, ExitStack() as conditions:
+            for axis, places in enumerate((depth, height), 1):
+                if places:
+                    conditions.enter_context(task.when(task.table(INDEX, places)(row[axis] + offsets[axis]) > 0))
             low, high = starts[-1] - origin[-1], stops[-1] - origin[-1]
             for axis, grids in enumerate(self._grids[:-1], 1):
                 coordinate = task.coerce(INDEX, row[axis] + origin[axis])
@@ -171,8 +185,8 @@ class Side:
                 with task.loop(begin * strides[-1], end * strides[-1], task.lanes) as offset:
                     task.store(task.constant(task.vector, padding), task.offset(pointer, offset))
 
-            pad(0, task.minimum(low, high))
-            pad(task.maximum(high, 0), extents[-1])
+            pad(first, task.minimum(low, high))
+            pad(task.maximum(high, first), last)
             if grids := self._grids[-1]:
                 with each_stretch(task, grids, starts[-1], high + origin[-1]) as stretch:
                     pad(stretch.low - origin[-1], stretch.start - origin[-1])

@@ -414,7 +414,8 @@ def layer_name(node: fx.Node) -> str:
         return ""
     path = list(stack.values())[-1][0]
     # Dynamo writes L['model'].body.0, with _modules['a name'] or getattr(..., 'a name') for some names.
-    _, _, inner = str(path).partition("]")
+    # A layer that is called through one of its parent's bound methods has that on its path.
+    inner = re.sub(r"\.\w+\.__self__\b", "", str(path).partition("]")[2])
     quoted = r"""(?:(?:\._modules)?\[|, )('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\d+)[])]"""
     return re.sub(quoted, lambda found: f".{ast.literal_eval(found[1])}", inner).removeprefix(".")
 
