@@ -143,6 +143,12 @@ def test_softmax_before_opset_13_takes_all_later_axes(axis):
     check([node("Softmax", ["x"], ["y"], axis=axis)], random(2, 3, 4, 5), opset=11)
 
 
+@pytest.mark.parametrize(("axis", "fallbacks"), [(0, ["Slice"]), (2, [])])
+def test_going_backwards_from_before_the_first_takes_the_first(axis, fallbacks):
+    nodes = [node("Tanh", ["x"], ["t"]), node("Slice", ["t", "far", "far", "axis", "back"], ["y"])]
+    check(nodes, random(2, 3, 4), {"far": [-7], "axis": [axis], "back": [-1]}, fallbacks)
+
+
 def test_powers_tiles_pads_slices_and_splits():
     nodes = [
         node("Pow", ["x", "three"], ["cube"]),

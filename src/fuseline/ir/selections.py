@@ -12,6 +12,7 @@ from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, Function, Resample, V
 
 Positions = Mapping[int, Sequence[int]]
 """By a tensor's axis. Those outside it stand for a filler."""
+_NO_KERNEL = "only voxels and runs of channels are selected in a kernel"
 
 
 class _Selection(NamedTuple):
@@ -69,7 +70,7 @@ def select(builder: Builder, source: Arranged, positions: Positions, fill: float
     positions, in_order = _moving(sizes, positions), arrangement == Arrangement.of_tensor(sizes)
     along = {field_axis(a, len(sizes)) if in_order else arrangement.axes[a][0]: each for a, each in positions.items()}
     if BATCH in along:
-        raise DeclinedError("only voxels and runs of channels are selected in a kernel")
+        raise DeclinedError(_NO_KERNEL)
     if CHANNEL in along:
         field = _channels(builder, field, along[CHANNEL], fill)
     field = _voxels(builder, field, [along.get(axis, range(field.shape[axis])) for axis in range(DEPTH, RANK)], fill)
@@ -107,7 +108,7 @@ def joined(builder: Builder, pieces: Sequence[Arranged], axis: int) -> Arranged 
 def _channels(builder: Builder, field: Value, sources: Sequence[int], fill: float) -> Value:
     inside = [source for source in sources if 0 <= source < field.shape[CHANNEL]]
     if not inside or not _is_run(sources):
-        raise DeclinedError("only voxels and runs of channels are selected in a kernel")
+        raise DeclinedError(_NO_KERNEL)
 
     def filled(channels: int) -> list[Value]:
         shape = (field.shape[BATCH], channels, *field.shape[DEPTH:])

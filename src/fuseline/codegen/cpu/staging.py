@@ -163,7 +163,7 @@ class Side:
         starts, stops = self.inside(place)
         strides = self.voxel_layout.strides
         depth, height, width = (*read, None, None, None)[:3]
-        offsets = [first + axis.lead for first, axis in zip(origin, self.cuts, strict=True)]
+        offsets = [corner + axis.lead for corner, axis in zip(origin, self.cuts, strict=True)]
         first: Index = 0
         last = extents[-1]
         if width:

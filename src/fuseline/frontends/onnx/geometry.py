@@ -133,3 +133,14 @@ _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda places: numpy.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: numpy.floor(places + 0.5),
 }
+
+
+def slicing(shape: Sequence[int], get: Callable[[str], Any]) -> dict[int, slice]:
+    """By axis. `get` gives a list of Slice's by its name, or None."""
+    starts = get("starts")
+    axes, steps = get("axes") or range(len(starts)), get("steps") or [1] * len(starts)
+    # Unlike in NumPy, going backwards from before the first still takes the first.
+    return {
+        axis % len(shape): slice(max(start, -shape[axis]), end, step)
+        for axis, start, end, step in zip(axes, starts, get("ends"), steps, strict=True)
+    }

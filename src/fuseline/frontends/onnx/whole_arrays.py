@@ -1,7 +1,8 @@
 """The operators that onnx's reference implementation is not fit for, in NumPy.
 
 It takes windows and resizing a voxel at a time in Python, which is hours for a scan. It also miscounts max pooling's
-indices, and before opset 14 it mixes the batch's statistics into batch norm.
+indices, starts a backward slice as NumPy does, and before opset 14 it mixes the batch's statistics into batch
+norm.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,11 @@ from fuseline.runtime.arrays import Array
 
 
 def on_whole_arrays(node: Node, known: Mapping[str, Any]) -> list[Array] | None:
+    if node.operator == "Slice":
+        given = node.attributes | {formal: known[name] for formal, name in node.formal_inputs.items()}
+        x = given.pop("data")
+        taken = geometry.slicing(x.shape, {name: numpy.asarray(each).tolist() for name, each in given.items()}.get)
+        return [x[tuple(taken.get(axis, slice(None)) for axis in range(x.ndim))]]
     if node.operator in _OWN and (len(node.writes) == 1 or node.operator == "MaxPool"):
         x, others = known[node.proto.input[0]], map(known.get, node.proto.input[1:])
         with suppress(DeclinedError):

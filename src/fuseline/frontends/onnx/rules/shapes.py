@@ -5,6 +5,7 @@ from math import prod
 
 from onnx import TensorProto
 
+from fuseline.frontends.onnx import geometry
 from fuseline.frontends.onnx.items import Item, arranged_form, arranged_item, field_shape, require_field, reshaped
 from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
@@ -97,15 +98,9 @@ def split(lowering: Lowering, x: Item, _: Item | None = None) -> list[Item]:
 
 @lowers("Slice")
 def take_slice(lowering: Lowering, x: Item, *_: Item | None) -> Item:
-    starts, ends = lowering.get("starts"), lowering.get("ends")
-    axes, steps = lowering.get("axes") or range(len(starts)), lowering.get("steps") or [1] * len(starts)
+    taken = geometry.slicing(x.shape, lowering.get)
     require_field(x)
-    # Going backwards from before the first still takes the first.
-    positions = {
-        axis: range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
-    }
-    return _select(lowering, x, positions)
+    return _select(lowering, x, {axis: range(x.shape[axis])[part] for axis, part in taken.items()})
 
 
 @lowers("Gather")
