@@ -155,7 +155,10 @@ def main():
 
     times = time_probes(probes, range(15))
     flops, bandwidth = (ceiling * machine.threads for ceiling in machine.profile.ceilings)
-    summarize("Our model", predicted_seconds(probes, machine), times)
+    predictions = predicted_seconds(probes, machine)
+    for (layer, kind), predicted, time in zip(kernels, predictions, times, strict=True):
+        print(f"{layer}, {kind}: predicted {predicted * 1e3:.2f} ms, measured {time * 1e3:.2f} ms")
+    summarize("Our model", predictions, times)
     summarize(
         "Plain roofline",
         [sum(max(d.flops / flops, d.moved_bytes / bandwidth) for d in p.demands) for p in probes],

@@ -101,13 +101,19 @@ def step_of(model, x, gradient):
     return step
 
 
+def crashes(layer):
+    """In channels-last, PyTorch 2.13 corrupts its heap in such a layer's backward pass, without Fuseline too."""
+    is_thin = layer.in_channels // layer.groups < 16
+    return type(layer) is nn.Conv2d and layer.kernel_size == (1, 1) and layer.stride != (1, 1) and is_thin
+
+
 def eager_steps(case, training):
     """Each layout gets its input and its gradient as it likes them."""
     steps, model = {}, case.model.train(training)
     with torch.no_grad():
         gradient = torch.randn(copy.deepcopy(model)(case.x).shape) if training else None
-    # One channel lies the same in both, and PyTorch 2.13 corrupts its heap on some such layers in channels-last.
-    other = FORMATS.get(case.x.dim()) if case.x.shape[1] > 1 else None
+    # One channel lies the same in both layouts.
+    other = FORMATS.get(case.x.dim()) if case.x.shape[1] > 1 and not (training and crashes(model[0])) else None
     for layout in (torch.contiguous_format, *filter(None, [other])):
         x, incoming = (None if each is None else each.to(memory_format=layout) for each in (case.x, gradient))
         steps[layout] = step_of(copy.deepcopy(model).to(memory_format=layout), x, incoming)
