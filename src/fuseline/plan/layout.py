@@ -69,7 +69,7 @@ def choose_layout(expressions: Expressions, groups: list[Group], machine: Machin
         else:
             if isinstance(anchor.operation, Windowed):
                 staged = [placements[leaf] for leaf in expressions.reading(anchor.inputs[0]).leaves]
-                forms[anchor] = _form_of(anchor, staged, graph.typical_batch, machine)
+                forms[anchor] = form_of(anchor, staged, graph.typical_batch, machine)
                 if forms[anchor].convolution.planar:
                     walks[group] = Walk(anchor.output.shape, False, WIDTH)
             for value in anchor.outputs:
@@ -82,7 +82,7 @@ def choose_layout(expressions: Expressions, groups: list[Group], machine: Machin
     return Layout(placements, walks, forms)
 
 
-def _form_of(node: Node, read: list[Placement], batch: int, machine: Machine) -> Form:
+def form_of(node: Node, read: list[Placement], batch: int, machine: Machine) -> Form:
     """`read` are the fields from which its first operand is staged."""
     operation, source, result = node.operation, node.inputs[0].shape, node.outputs[0].shape
     gradient = isinstance(operation, WeightGradient)

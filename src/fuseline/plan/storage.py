@@ -13,7 +13,9 @@ from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Constant, Value
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work, instruction_count, transposed_numbers
+from fuseline.plan.bodies import Placement
 from fuseline.plan.expressions import Expression, Expressions
+from fuseline.plan.layout import form_of
 from fuseline.plan.sweeps import GPU_ROUNDS
 
 # A convolution's prologue also runs on each box's halo; boxes have about this many voxels for each of their own,
@@ -173,11 +175,19 @@ class _Judge:
             elements = min(self._elements(leaf), self._elements(value))
             moved += leaf.stored_bytes * elements / leaf.elements
             anchors = [user for user in self.graph.users[value] if user.staged]
-            if leaf.strides and leaf.strides[CHANNEL] > 1 and anchors:
+            if leaf.strides and leaf.strides[CHANNEL] > 1 and not all(self._is_planar(each, leaf) for each in anchors):
                 lanes, width = self.machine.target.lanes, leaf.shape[WIDTH]
                 step = step_in_planes(leaf.strides) * max(map(_longest_step, anchors)) or lanes
                 gathered += elements / width * transposed_numbers(width, step, lanes)
         return seconds(Work(memory_bytes=moved, converted_numbers=gathered), self.machine)
+
+    def _is_planar(self, anchor: Node, leaf: Value) -> bool:
+        """Whether its kernel would read these planes as they lie."""
+        read = [Placement(leaf, leaf.strides or ())]
+        return (
+            isinstance(anchor.operation, Convolve)
+            and form_of(anchor, read, self.batch, self.machine).convolution.planar
+        )
 
     def _elements(self, value: Value) -> int:
         return prod(planned(value.shape, self.batch))

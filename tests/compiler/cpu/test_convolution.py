@@ -20,7 +20,7 @@ from support import (
 from torch import nn
 
 import fuseline
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Tiled
+from fuseline.ir.kernels import Correlate, CorrelateGradient, Sweep, Tiled
 from fuseline.runtime.runner import recording
 
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
@@ -128,6 +128,15 @@ def test_thin_results_of_planes_run_along_the_width(inputs, outputs, groups, ran
     with on_target(target), any_schedule(random):
         ran = assert_matches_float64(layer, torch.randn(2, inputs, 21, 99))
     assert ran.kernels(Correlate)[0].convolution.planar
+
+
+@pytest.mark.parametrize("dilation", [1, 4])
+def test_a_thin_layer_reads_its_planes_without_a_copy(dilation):
+    layer, x = nn.Conv3d(5, 5, 3, padding=dilation, dilation=dilation).eval(), torch.randn(1, 5, 20, 21, 57)
+    expected = layer(x)
+    with on_target("avx512"), torch.no_grad(), recording() as events:
+        assert_close(fuseline.compile(layer)(x), expected)
+    assert Ran(events).kernels(Correlate)[0].convolution.planar and not Ran(events).kernels(Sweep)
 
 
 @pytest.mark.parametrize(("stride", "dilation"), [(2, 2), (1, 3), (3, 3), (1, 15)])
