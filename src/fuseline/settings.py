@@ -27,7 +27,7 @@ class Settings(NamedTuple):
     direct: bool
     """Never use Winograd convolution."""
     force: bool
-    """Use our convolution even where PyTorch's is predicted to be faster."""
+    """Use our kernels even where PyTorch's are predicted to be faster."""
     limit: int | None
     """Take over only this many operators in the whole process."""
     off: bool

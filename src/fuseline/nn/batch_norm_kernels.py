@@ -21,6 +21,7 @@ from fuseline.ir import activations, normalization
 from fuseline.ir.builder import Builder
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
 from fuseline.ir.terms import CHANNEL, External, Shape, Statistic, Value
+from fuseline.perf.delegation import is_bound_by_launches
 from fuseline.perf.machine import Machine
 from fuseline.plan.options import Options
 from fuseline.plan.planner import plan_graph
@@ -56,7 +57,7 @@ def fused_batch_norm(
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
     """Without `mean` and `variance` it uses the batch's, and also returns that mean and the unbiased variance.
 
-    It returns None where something needs to see plain operators, or where there is no kernel for such tensors.
+    It returns None where something needs to see plain operators, or where no kernel suits such tensors.
     """
     if torch_internals.needs_plain_operators() or x.numel() == 0 or why_no_kernels(x.device):
         return None
@@ -129,8 +130,13 @@ def _compile(
         if operand and tensor
     )
     graph = builder.graph((result, *moments), (incoming,), gradients, filter(None, (inputs[1], inputs[3], result)))
+    plan = plan_graph(graph, options)
+    # Ranks must all choose alike, whatever their share of the batch.
+    may_decline = options.machine.target.is_gpu and not options.force and not across
+    if may_decline and is_bound_by_launches([plan.forward, plan.backward][: 1 + any(gradients)], options.machine):
+        return None
     try:
-        return start_plan(plan_graph(graph, options), options.machine)
+        return start_plan(plan, options.machine)
     except NoKernelsError:
         return None
 

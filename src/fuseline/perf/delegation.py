@@ -8,7 +8,7 @@ from fuseline.ir.program import Program
 from fuseline.ir.terms import BATCH, CHANNEL, Shape, Window
 from fuseline.ir.tiling import describe_convolution
 from fuseline.perf.cost import seconds
-from fuseline.perf.demands import demand_in_run, library_demand, sweep_demand
+from fuseline.perf.demands import demand, demand_in_run, library_demand, sweep_demand
 from fuseline.perf.machine import Machine
 from fuseline.perf.schedule import filling_vectors, rank_schedules
 from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE
@@ -87,6 +87,15 @@ def gains_nothing(programs: list[Program], eager_seconds: float, machine: Machin
     ours = sum(seconds(demand.work, machine) for demand in demands if demand)
     handover = len(programs) * HANDOVER_LAUNCHES * machine.profile.unit_seconds.launches
     return ours + min(handover, MARGIN * eager_seconds) >= eager_seconds
+
+
+def is_bound_by_launches(programs: list[Program], machine: Machine) -> bool:
+    """Whether a GPU would wait for our Python, which takes longer over each launch than PyTorch's own code."""
+    instructions = [instruction for program in programs for instruction in program.instructions]
+    demands = filter(None, (demand(instruction, machine) for instruction in instructions))
+    working = sum(seconds(each.work._replace(launches=0, library_calls=0), machine) for each in demands)
+    launches = len(instructions) + len(programs) * HANDOVER_LAUNCHES
+    return launches * machine.profile.unit_seconds.launches > working
 
 
 def _our_seconds(layer: Layer, machine: Machine, winograd: bool) -> float:

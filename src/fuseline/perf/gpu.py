@@ -8,6 +8,8 @@ from fuseline.perf.profile import BUILT_IN, Ceilings, Profile
 MASK_BITS, REGISTERS = 8, 255
 # Measured on an H200: a copy's share of the memory bus, and a launch from Python.
 BUS_EFFICIENCY, LAUNCH_SECONDS = 0.88, 3e-5
+# An assumption: how much faster than the plain float32 units PyTorch's convolutions and products are.
+TENSOR_CORE_GAIN = 4
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,14 @@ def describe_card(card: Card, device: str) -> Machine:
         level2_bytes=byte / 2,
         memory_bytes=byte,
         swept_bytes=byte,
+        library_flops=1 / (TENSOR_CORE_GAIN * ceilings.flops_per_second),
+        library_product_flops=1 / (TENSOR_CORE_GAIN * ceilings.flops_per_second),
+        library_bytes=byte,
+        # PyTorch's allocator keeps a GPU's memory.
+        fresh_bytes=0,
         tasks=1 / card.hertz,
         launches=LAUNCH_SECONDS,
+        library_calls=LAUNCH_SECONDS,
     )
     target = Target(f"sm_{card.capability}", MASK_BITS, REGISTERS)
     share = card.level2_bytes // card.multiprocessors

@@ -19,9 +19,9 @@ from fuseline.frontends.pytorch.rules import RULES
 from fuseline.frontends.pytorch.tensors import CPU, torch_dtype
 from fuseline.ir.graph import Graph
 from fuseline.ir.operators import DeclinedError
-from fuseline.ir.program import Plan
+from fuseline.ir.program import Plan, Program
 from fuseline.ir.terms import Attention, Value
-from fuseline.perf.delegation import gains_nothing
+from fuseline.perf.delegation import gains_nothing, is_bound_by_launches
 from fuseline.perf.machine import Machine
 from fuseline.plan.planner import plan_graph
 
@@ -108,8 +108,8 @@ class Trace:
         with interrupts.interruptible():
             plan = plan_graph(graph, options)
         programs = [plan.forward, plan.backward][: 2 if gates else 1]
-        if _is_only_a_layer(lowering) and gains_nothing(programs, lowering.eager_seconds(), options.machine):
-            raise NoGainError("PyTorch is predicted to be as fast on all of it")
+        if not options.force:
+            _require_gain(lowering, programs)
         self.planned = Planned(plan, options.machine, gates, tuple(lowering.missed_convolutions))
         self.objects, self.has_aliases = lowering.objects, _has_aliases(module.graph, forward_outputs)
         return graph
@@ -131,11 +131,20 @@ class _Planned(Exception):
     """Stops AOTAutograd, which would go on to run the examples."""
 
 
+def _require_gain(lowering: Lowering, programs: list[Program]) -> None:
+    machine = lowering.options.machine
+    if machine.target.is_gpu:
+        if is_bound_by_launches(programs, machine):
+            raise NoGainError("its tensors are so small that the GPU would wait for our launches")
+    elif _is_only_a_layer(lowering) and gains_nothing(programs, lowering.eager_seconds(), machine):
+        raise NoGainError("PyTorch is predicted to be as fast on all of it")
+
+
 def _is_only_a_layer(lowering: Lowering) -> bool:
     """Or a small block. In more, the handover and the conversions at both ends no longer count."""
-    options, nodes = lowering.options, lowering.builder.nodes
-    if options.force or options.machine.target.is_gpu or lowering.missed_convolutions:
+    if lowering.missed_convolutions:
         return False
+    nodes = lowering.builder.nodes
     convolutions = lowering.module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
     return 0 < len(convolutions) <= MOST_LAYERS and not any(isinstance(node.operation, Attention) for node in nodes)
 
