@@ -1,8 +1,11 @@
 """What this process has around it, found out without importing PyTorch."""
 
 import importlib.util
+import math
 import os
 import sys
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
@@ -20,6 +23,24 @@ def pytorch() -> ModuleType | None:
     """If somebody has imported it, and is done with that."""
     module = sys.modules.get("torch")
     return None if module is None or getattr(module.__spec__, "_initializing", False) else module
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """How many cores' worth of time Linux grants, rounded up, if this process's group or one above it has a limit."""
+    groups, membership, shares = root / "sys/fs/cgroup", root / "proc/self/cgroup", []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Only the first version of control groups names its controllers.
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        for group in (own := Path(name.lstrip("/")), *own.parents):
+            with suppress(OSError, ValueError):
+                texts = ((groups / controllers / group / file).read_text() for file in files)
+                granted, period = map(int, " ".join(texts).split())
+                shares.append(math.ceil(granted / period))
+    return min((share for share in shares if share > 0), default=None)
 
 
 class NoPyTorchError(ModuleNotFoundError):

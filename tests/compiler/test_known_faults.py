@@ -1,7 +1,6 @@
 """Faults that have been reported against other compilers and frameworks, each reduced to a small case."""
 
 import copy
-import ctypes
 import mmap
 import sys
 
@@ -113,13 +112,10 @@ def test_every_task_runs_when_fewer_threads_are_granted_than_asked_for(guarded_b
         result = model(x)
         return result, *torch.autograd.grad(result.square().sum(), model.parameters())
 
-    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)
-
-    @signature
     def on_one_thread(begin, end, *rest):
         asked.add(end)
         torch.set_num_threads(1)
-        status = ctypes.cast(parallel_for, signature)(begin, end, *rest)
+        status = parallel_for(begin, end, *rest)
         torch.set_num_threads(4)
         return status
 

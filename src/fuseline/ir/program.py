@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from fuseline.ir.kernels import Attend, Correlate, CorrelateGradient, Kernel, Pool, Remap
 from fuseline.ir.terms import External, Origin, Resample, Value
 
+LAUNCHES_IN_SIGHT = 32
+"""Of a run, from the first that is not done: those among which an idle thread looks for work."""
+
 
 @dataclass(frozen=True, eq=False)
 class Launch:

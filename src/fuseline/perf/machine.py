@@ -73,9 +73,14 @@ def host_target() -> Target:
 
 
 def default_threads() -> int:
-    """PyTorch's number in a process that has it. Otherwise one for each core that this process may use."""
+    """PyTorch's number in a process that has it. Otherwise one for each core that this process may use.
+
+    A container's quota holds unless OMP_NUM_THREADS is set: PyTorch counts all of the host's cores.
+    """
     torch = process.pytorch()
-    return int(torch.get_num_threads()) if torch else read_settings().threads or _cores(os.getpid())
+    count = int(torch.get_num_threads()) if torch else read_settings().threads or _cores(os.getpid())
+    quota = process.cpu_quota()
+    return quota if quota and quota < count and not read_settings().threads else count
 
 
 @cache

@@ -100,13 +100,13 @@ def compiled_kernels(kernels: Sequence[Kernel], machine: Machine) -> list[Compil
     return found
 
 
-def load_dispatcher(name: str) -> Loaded:
+def load_dispatcher() -> Loaded:
     def build() -> Code:
-        from fuseline.codegen.cpu import dispatchers
+        from fuseline.codegen.cpu.dispatcher import dispatcher
 
-        return _machine_code(getattr(dispatchers, name)())
+        return _machine_code(dispatcher())
 
-    return Loaded(remembered((name, host()), build))
+    return Loaded(remembered(("dispatcher", host()), build))
 
 
 @cache

@@ -12,6 +12,7 @@ from fuseline.ir.dtypes import FLOAT32
 from fuseline.ir.program import Launch, Run
 from fuseline.ir.terms import Value
 from fuseline.perf.machine import Machine
+from fuseline.runtime.awaited import awaited_launches
 from fuseline.runtime.kernels import CompiledKernel, compiled_kernels
 from fuseline.runtime.slots import assign_slots
 from fuseline.runtime.threads import Dispatch
@@ -52,13 +53,16 @@ class _Launcher:
         self._kernels, self._inputs, self._outputs = kernels, run.inputs, run.outputs
         self._run, self._slots, self._resources = run, assign_slots(run, overwrites), resources
         self._scratch_floats = max(kernel.scratch_floats for kernel in kernels)
+        self._most_tasks = max(launch.tasks for launch in run.launches)
         owners = [*([value] for value in (*self._inputs, *self._outputs)), *self._slots]
         numbers = {value: number for number, values in enumerate(owners) for value in values}
         words, sources = list[int](), dict[int, int]()
-        self._entries = []
-        for launch, kernel in zip(run.launches, kernels, strict=True):
+        self._entries = list[int]()
+        for launch, kernel, awaited in zip(run.launches, kernels, awaited_launches(run, self._slots), strict=True):
             entry = [0] * (Context.ARGUMENTS + len(launch.arguments))
-            entry[Context.WORDS], entry[Context.WORKER] = len(entry), kernel.address
+            entry += (self._entries[index] - len(words) for index in awaited)
+            entry[Context.WORDS], entry[Context.AWAITED] = len(entry), len(awaited)
+            entry[Context.WORKER] = kernel.address
             entry[Context.TASKS], entry[Context.BATCH] = launch.tasks, launch.batch
             entry[Context.SCRATCH_FLOATS] = self._scratch_floats
             sources[len(words) + Context.SCRATCH] = len(owners)
@@ -74,7 +78,7 @@ class _Launcher:
 
     def launch(self, tensors: dict[Value, Any]) -> None:
         threads, dispatch = self._resources.threads()
-        first, held = self._fill(tensors, threads)
+        first, held = self._fill(tensors, threads := min(threads, self._most_tasks))
         dispatch(first, len(self._entries), threads, held)
         _let_go(held)
 

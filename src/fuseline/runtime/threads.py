@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from fuseline import process
+from fuseline.perf.machine import default_threads
 from fuseline.runtime.kernels import load_dispatcher
 
 LIBRARY_NAMES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
@@ -19,32 +21,43 @@ LIBRARY_NAMES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 Dispatch = Callable[[int, int, int, list[Any]], None]
 """Takes the address of a run's first entry, the number of entries and of threads, and what must stay alive for it."""
 
-_SIGNATURE = ctypes.CFUNCTYPE(
-    ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
-)
+_DISPATCHER = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
 def best_threads(count: int) -> Dispatch:
-    """For callers that owe nothing to PyTorch. GNU OpenMP's threads do not survive a fork."""
+    """GNU OpenMP's threads do not survive a fork. And all of them spin, which would use up a container's quota."""
     torch = process.pytorch()
-    if torch and not process.is_forked() and count <= torch.get_num_threads():
+    if torch and not process.is_forked() and count <= torch.get_num_threads() == default_threads():
         with suppress(OSError, AttributeError):
             return pytorch_threads()
     return own_threads(os.getpid())
 
 
-class _PyTorchThreads:
+class _Threads:
+    def __init__(self) -> None:
+        self._dispatcher = load_dispatcher()
+        windows = sys.platform == "win32"
+        give_way = ctypes.CDLL("kernel32").SwitchToThread if windows else ctypes.CDLL(None).sched_yield
+        self._give_way = ctypes.cast(give_way, ctypes.c_void_p).value or 0
+
+    def _order(self, first_entry: int, entries: int, threads: int) -> "array[int]":
+        """The words of an `Order`."""
+        return array("q", (first_entry, entries, threads, self._give_way))
+
+
+class _PyTorchThreads(_Threads):
     """`torch_parallel_for` is in PyTorch's stable C interface, and uses whichever OpenMP it was built with."""
 
     def __init__(self) -> None:
         package = Path(sys.modules["torch"].__path__[0])
         self._library = ctypes.CDLL(str(find_library(package, Path(sys.prefix), sys.platform)))
         self._parallel_for = self._library.torch_parallel_for
-        self._executable = load_dispatcher("lending_dispatcher")
-        self._function = _SIGNATURE(self._executable.address)
+        self._parallel_for.argtypes = [*[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2]
+        super().__init__()
 
     def __call__(self, first_entry: int, entries: int, threads: int, _held: list[Any]) -> None:
-        if self._function(first_entry, entries, threads, self._parallel_for, 0):
+        order = self._order(first_entry, entries, threads)
+        if self._parallel_for(0, threads, 1, self._dispatcher.address, order.buffer_info()[0]):
             raise RuntimeError("PyTorch's thread pool failed to run a Fuseline kernel")
 
 
@@ -61,18 +74,16 @@ def find_library(package: Path, prefix: Path, system: str) -> Path:
     raise FileNotFoundError(f"PyTorch's {name} is neither in {folders[0]} nor in {folders[1]}")
 
 
-class _OwnThreads:
+class _OwnThreads(_Threads):
     """The caller starts on a run at once, and helpers join it when they are free. They sleep between runs.
 
     So nobody waits for a thread that has not begun, and several callers share the helpers.
     """
 
     def __init__(self, _process: int) -> None:
-        self._executable = load_dispatcher("joining_dispatcher")
-        self._function = _SIGNATURE(self._executable.address)
-        windows = sys.platform == "win32"
-        self._give_way = ctypes.CDLL("kernel32").SwitchToThread if windows else ctypes.CDLL(None).sched_yield
-        self._invitations: SimpleQueue[tuple[int, int, int, int, list[Any]]] = SimpleQueue()
+        super().__init__()
+        self._join = _DISPATCHER(self._dispatcher.address)
+        self._invitations: SimpleQueue[tuple[int, array[int], list[Any]]] = SimpleQueue()
         self._helpers: list[threading.Thread] = []
 
     def __call__(self, first_entry: int, entries: int, threads: int, held: list[Any]) -> None:
@@ -81,14 +92,15 @@ class _OwnThreads:
             while len(self._helpers) < threads - 1:
                 (helper := threading.Thread(target=self._help, name="fuseline", daemon=True)).start()
                 self._helpers.append(helper)
+        order = self._order(first_entry, entries, threads)
         for slot in range(1, min(threads, 1 + len(self._helpers))):
-            self._invitations.put((first_entry, entries, threads, slot, held))
-        self._function(first_entry, entries, threads, self._give_way, 0)
+            self._invitations.put((slot, order, held))
+        self._join(0, 1, order.buffer_info()[0])
 
     def _help(self) -> None:
         while True:
-            first_entry, entries, threads, slot, held = self._invitations.get()
-            self._function(first_entry, entries, threads, self._give_way, slot)
+            slot, order, held = self._invitations.get()
+            self._join(slot, slot + 1, order.buffer_info()[0])
             del held
 
 

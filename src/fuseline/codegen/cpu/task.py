@@ -1,6 +1,6 @@
 """The frame around every kernel: a worker that takes tasks until none is left.
 
-A dispatcher calls `worker(begin, end, context)` once on each thread. Workers draw tasks from a shared
+The dispatcher calls `worker(begin, end, context)` on each free thread. Workers draw tasks from a shared
 counter, so every task runs however many threads are granted, and a slow core holds nobody up.
 """
 
