@@ -76,7 +76,7 @@ def _tiled(kernel: Tiled) -> str:
     algorithm += f" in {convolution.groups} groups" if convolution.groups > 1 else ""
     return (
         f"{convolution.input_channels}->{convolution.output_channels}, taps {_by(kernel.filters.taps)}, {algorithm}, "
-        f"box {_by(schedule.box)}, rows {_by(schedule.rows)}, vectors {schedule.vectors}, "
+        f"box {_by(schedule.box)}, rows {_by(schedule.rows)}, vectors {schedule.vectors}{' paired' * schedule.paired}, "
         f"blocks {schedule.input_block}x{schedule.output_block}"
     )
 

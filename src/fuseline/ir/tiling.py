@@ -86,6 +86,8 @@ class Schedule(NamedTuple):
     """Input channels that a task takes. Only a weight gradient takes fewer than all."""
     output_block: int
     """Output channels that a task takes."""
+    paired: bool = False
+    """Whether each broadcast is of two input channels, and so serves twice as many multiply-adds."""
 
 
 class Piece(NamedTuple):

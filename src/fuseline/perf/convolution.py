@@ -17,6 +17,10 @@ from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE, Work, transposed_n
 SUMS_IN_FLIGHT = {16: 14, 8: 10, 4: 10}
 # Vector instructions that a typical prologue or epilogue spends on a vector.
 BODY_INSTRUCTIONS = 6
+# Two shuffles and an addition join the even and the odd terms of a paired tile's sum.
+PARTING_INSTRUCTIONS = 3
+# What the shared cache delivers in the time of a multiply-add. A product waits for whatever more it streams.
+HIDDEN_BYTES = 6
 # A share adds this many boxes at most in float32, which keeps its rounding error near 1e-6.
 BOXES_PER_SHARE = 128
 
@@ -80,11 +84,22 @@ def _census_of_box(convolution: Convolution, batch: int, tile: Shape, box: Shape
     return _Census(axes, *totals, passes[0], passes[1], passes[2], full_box / cells, rows)
 
 
-def _issue_slots(rows: int, vectors: int, lanes: int) -> int:
+def _issue_slots(sums: int, loads: int, lanes: int) -> int:
     """One step of a register tile is bound by its multiply-adds, its loads or their latency."""
-    loads = rows + vectors
     # With one column every multiply-add has its own load, and the two compete for the front end.
-    return max(rows * vectors + loads // 4, loads + loads // 4, SUMS_IN_FLIGHT[lanes])
+    return max(sums + loads // 4, loads + loads // 4, SUMS_IN_FLIGHT[lanes])
+
+
+def _step(schedule: Schedule, gradient: bool, lanes: int) -> tuple[float, float]:
+    """The issue slots and the crowded loads of a register tile, for each term of its sums."""
+    rows, vectors, terms = prod(schedule.rows), schedule.vectors, 1
+    sums, loads = rows * vectors, rows + vectors
+    if schedule.paired and gradient:
+        loads = rows // 2 + 2 * vectors
+    elif schedule.paired:
+        sums, loads, terms = 2 * (sums + vectors), loads + vectors, 2
+    slots = _issue_slots(sums, loads, lanes)
+    return slots / terms, max(0, loads - sums / 2) / terms
 
 
 def overflow(size: float, capacity: int) -> float:
@@ -207,7 +222,7 @@ def _planar_work(convolution: Convolution, batch: int, schedule: Schedule, machi
     written, scratch = FLOAT_BYTES * staged, FLOAT_BYTES * staged * census.full_box
     return Work(
         # Most of its loads straddle two cache lines.
-        multiply_adds=steps * max(_issue_slots(rows, vectors, lanes), 2 * vectors + rows),
+        multiply_adds=steps * max(_issue_slots(rows * vectors, rows + vectors, lanes), 2 * vectors + rows),
         tile_vectors=tiles * outputs * vectors,
         loops=steps / width.taps + 3 * census.rows * (inputs + outputs),
         pointwise_vectors=staged / lanes * BODY_INSTRUCTIONS,
@@ -255,13 +270,19 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
     scratch = (left + result / blocks) * census.full_box
     if census.positions > 1:
         written += (staged_in * blocks + staged_out) * vector_bytes
+    if census.positions > 1 and phases == 1:
+        scratch = (max(left, result / blocks) + max(staged_in, staged_out / blocks) * vector_bytes) * census.full_box
     input_bytes, output_bytes = field_bytes(convolution, batch)
     streamed = (input_bytes + output_bytes / blocks) * census.full_box
     live = prod(map(correlation_share, axes, schedule.rows[1:]))
     reread_weights = live * weight_slice * tiles * overflow(weight_slice / phases, machine.level1_bytes)
+    steps, (slots, crowded) = live * tiles * census.taps * channels, _step(schedule, False, lanes)
+    sums = tiles * phases * rows * schedule.vectors
+    far_weights = weights * census.boxes * overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
     return Work(
-        multiply_adds=live * tiles * census.taps * channels * _issue_slots(rows, schedule.vectors, lanes),
-        tile_vectors=tiles * phases * rows * schedule.vectors,
+        multiply_adds=steps * slots + PARTING_INSTRUCTIONS * sums * schedule.paired,
+        crowded_loads=steps * crowded,
+        tile_vectors=sums,
         loops=tiles * (phases + live * census.taps * input_vectors)
         + census.rows * blocks * ceil_divide(input_vectors, 4),
         transform_vectors=census.input_slots * input_vectors * blocks * census.input_passes
@@ -270,11 +291,12 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
         pointwise_vectors=(staged_in * blocks + staged_out) * BODY_INSTRUCTIONS,
         gathered_numbers=TRANSPOSED_SHARE * prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
-        streamed_bytes=weights * census.boxes * overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
+        streamed_bytes=far_weights
         + reread_weights * overflow(weight_slice + left_slice, machine.level2_bytes)
         + max(0, read * census.input_voxels * channels * FLOAT_BYTES - input_bytes) * blocks,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(weights / blocks, scratch), machine)
-        + left * column_tiles * overflow(weight_slice + left_slice, machine.level2_bytes),
+        + left * column_tiles * overflow(weight_slice + left_slice, machine.level2_bytes)
+        + max(0, far_weights - HIDDEN_BYTES * steps * slots),
         filter_bytes=weights,
         memory_bytes=input_bytes * blocks + output_bytes * _fetched(schedule.output_block, blocks),
         tasks=census.boxes * blocks,
@@ -316,8 +338,11 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
     live = prod(map(gradient_share, axes, schedule.rows, IS_WIDTH))
     reread = live * tiles * census.cells * lines_per_step * vector_bytes * overflow(slices, machine.level1_bytes)
     inner = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
+    steps, (slots, crowded) = live * tiles * census.cells, _step(schedule, True, lanes)
+    far_sums = 2 * sums * census.boxes * overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
     return Work(
-        multiply_adds=live * tiles * census.cells * _issue_slots(rows, schedule.vectors, lanes),
+        multiply_adds=steps * slots + tiles * census.boxes * rows * schedule.vectors * schedule.paired,
+        crowded_loads=steps * crowded,
         tile_vectors=2 * tiles * census.boxes * rows * schedule.vectors,
         loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + output_blocks),
         transform_vectors=census.input_slots * input_vectors * output_blocks * census.input_passes
@@ -326,10 +351,10 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
         pointwise_vectors=(staged_in * output_blocks + staged_out * input_blocks) * BODY_INSTRUCTIONS,
         gathered_numbers=TRANSPOSED_SHARE * prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + 2 * sums * census.boxes + reread,
-        streamed_bytes=2 * sums * census.boxes * overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
-        + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * output_blocks,
+        streamed_bytes=far_sums + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * output_blocks,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(sums / blocks, scratch), machine)
-        + reread * overflow(slices, machine.level2_bytes),
+        + reread * overflow(slices, machine.level2_bytes)
+        + max(0, far_sums - HIDDEN_BYTES * steps * slots),
         filter_bytes=sums * shares,
         memory_bytes=input_bytes * output_blocks * _fetched(schedule.input_block, input_blocks)
         + output_bytes * input_blocks * _fetched(schedule.output_block, output_blocks),

@@ -16,6 +16,7 @@ _SHARED_TERMS = Work._fields.index("launches")
 _BOUNDS = {
     "arithmetic": (
         "multiply_adds",
+        "crowded_loads",
         "tile_vectors",
         "loops",
         "pointwise_vectors",

@@ -42,6 +42,7 @@ class Profile:
 # calibration takes on cold caches. This one is from a 2.0 GHz Skylake Xeon.
 _SKYLAKE_UNITS = Work(
     multiply_adds=4.1e-10,
+    crowded_loads=1e-11,
     tile_vectors=9.2e-10,
     loops=3.5e-09,
     transform_vectors=8.9e-10,
@@ -72,6 +73,7 @@ _SKYLAKE_SCORES = (
 # And this one from a 2.45 GHz Zen 3 EPYC.
 _ZEN_UNITS = Work(
     multiply_adds=2e-10,
+    crowded_loads=1e-11,
     tile_vectors=7.3e-10,
     loops=1.2e-09,
     transform_vectors=5.1e-10,
@@ -103,6 +105,7 @@ _ZEN_SCORES = (
 # And this one from a Zen 4 EPYC, on which PyTorch's matrix products reach only half of the peak.
 _ZEN4_UNITS = Work(
     multiply_adds=3.4e-10,
+    crowded_loads=1e-11,
     tile_vectors=2.1e-09,
     loops=1.7e-09,
     transform_vectors=8.1e-10,
@@ -134,6 +137,7 @@ _ZEN4_SCORES = (
 # And this one from a Zen 5 EPYC, whose vector units are twice as wide. Its conversions and launches are as fitted.
 _ZEN5_UNITS = Work(
     multiply_adds=1.5e-10,
+    crowded_loads=1e-11,
     tile_vectors=5e-10,
     loops=8.8e-10,
     transform_vectors=3.1e-10,

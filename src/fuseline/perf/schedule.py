@@ -43,6 +43,7 @@ class Space:
         input_groups = ceil_divide(convolution.one_group.input_channels, ROW_GROUP)
         output_vectors = ceil_divide(convolution.one_group.output_channels, lanes)
         dense = not convolution.channelwise
+        can_pair = dense and not convolution.planar and lanes == 16 and convolution.one_group.input_channels % 2 == 0
         self.options = (
             _even_sizes(batch) if prod(self.cells[1:]) <= MOST_CELLS_TO_BATCH else (1,),
             *map(_even_sizes, self.cells[1:]),
@@ -50,14 +51,15 @@ class Space:
             _even_sizes(input_groups) if gradient and dense else (input_groups,),
             # A depthwise box is checked for flat windows in just one vector of channels.
             _even_sizes(output_vectors) if dense or max(tile) == 1 else (1,),
+            (False, True) if can_pair else (False,),
         )
-        """Box sizes along four axes, then vectors, input block in row groups, and output block in vectors."""
+        """Box sizes along four axes, vectors, input block in row groups, output block in vectors, and pairing."""
         self._costs: dict[Shape, float] = {}
         is_small = prod(axis.outputs for axis in convolution.axes) <= MOST_VOXELS_TO_HEDGE
         self._batches = {batch, min(batch, 2)} if is_small else {batch}
 
     def schedule(self, point: Shape) -> Schedule:
-        *box, vectors, input_groups, output_vectors = (o[i] for o, i in zip(self.options, point, strict=True))
+        *box, vectors, input_groups, output_vectors, pairs = (o[i] for o, i in zip(self.options, point, strict=True))
         target, channels = self.machine.target, self.convolution.one_group.input_channels
         box[1:] = [max(size, axis.fewest_cells) for size, axis in zip(box[1:], self.cuts, strict=True)]
         if self.convolution.planar:
@@ -76,17 +78,17 @@ class Space:
         # Beside the sums: a register for each column, and some to broadcast into. LLVM loads several rows ahead, and
         # spills if the sums take more than three quarters of all.
         # For ARM it loads the next step's columns ahead too.
-        beside = (vectors + 1) * (2 if target.name == "neon" else 1)
+        paired = bool(pairs) and vectors <= MOST_VECTORS // 2
+        beside = (vectors * (1 + paired) + 1) * (2 if target.name == "neon" else 1)
         most_rows = min(target.registers - beside, target.registers * 3 // 4) // vectors
         if self.gradient:
-            rows = _gradient_rows(self.cuts, channels, most_rows, target.lanes)
+            rows = _gradient_rows(self.cuts, channels, most_rows, target.lanes, paired)
         else:
-            rows = _correlate_rows(tuple(box), self._skipping, most_rows)
+            rows = _correlate_rows(tuple(box), self._skipping, most_rows // (1 + paired))
             box = list(map(round_up, box, rows))
         input_block = min(input_groups * ROW_GROUP, channels)
-        return Schedule(
-            self.tile, tuple(box), rows, vectors, input_block, round_up(output_vectors, vectors) * target.lanes
-        )
+        output_block = round_up(output_vectors, vectors) * target.lanes
+        return Schedule(self.tile, tuple(box), rows, vectors, input_block, output_block, paired)
 
     def seconds(self, point: Shape, batch: int) -> float:
         work = convolution_work(self.convolution, batch, self.gradient, self.schedule(point), self.machine)
@@ -220,10 +222,11 @@ def _correlate_rows(box: Shape, skipping: tuple[Cut | None, ...], most: int) -> 
 
 
 @lru_cache(maxsize=1 << 14)
-def _gradient_rows(axes: tuple[Cut, ...], channels: int, most: int, lanes: int) -> Shape:
+def _gradient_rows(axes: tuple[Cut, ...], channels: int, most: int, lanes: int, paired: bool) -> Shape:
     """As above, over taps and input channels. The channels of one tile lie in one vector and one row group."""
     taps, whole = [axis.taps for axis in axes], min(channels, ROW_GROUP)
-    runs = [run for run in range(1, whole + 1) if whole % run == 0 and (channels <= lanes or lanes % run == 0)]
+    lengths = range(2, whole + 1, 2) if paired else range(1, whole + 1)
+    runs = [run for run in lengths if whole % run == 0 and (channels <= lanes or lanes % run == 0)]
     choices = [[rows for rows in range(1, size + 1) if size % rows == 0] for size in taps]
     fitting = (rows for rows in product(*choices, runs) if prod(rows) <= most)
 

@@ -21,6 +21,8 @@ class Work(NamedTuple):
 
     multiply_adds: float = 0
     """Vector instructions in matrix products, counting the slots that a poor register tile leaves empty."""
+    crowded_loads: float = 0
+    """Their loads beyond one for every two of those, on which a core with a single port for vectors waits."""
     tile_vectors: float = 0
     """Sums that register tiles start and write out."""
     loops: float = 0

@@ -227,8 +227,13 @@ class Code:
     def convert(self, opcode: str, value: Register, kind: Type) -> Register:
         return value if value.type == kind else self.assign(kind, f"{opcode} {value} to {kind}")
 
-    def splat(self, scalar: Register) -> Register:
-        kind = Type(scalar.type.element, self.lanes)
+    def shuffle(self, first: Register, second: Register, picks: Sequence[int]) -> Register:
+        """Lanes count on from the first into the second."""
+        order = self.constant(first.type.of("i32"), picks)
+        return self.assign(first.type, f"shufflevector {first}, {second}, {order}")
+
+    def splat(self, scalar: Register, lanes: int | None = None) -> Register:
+        kind = Type(scalar.type.element, lanes or self.lanes)
         return self.first_lane(self.assign(kind, f"insertelement {kind} poison, {scalar}, i32 0"))
 
     def first_lane(self, vector: Register) -> Register:

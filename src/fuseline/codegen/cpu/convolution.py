@@ -11,7 +11,7 @@ from fuseline.codegen.cpu.code import Index, Register, dot, unravel
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
 from fuseline.codegen.cpu.flat_windows import FlatWindows
 from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
-from fuseline.codegen.cpu.product import RegisterTile, grid_offsets
+from fuseline.codegen.cpu.product import RegisterTile, TileOfPairedRows, TileOfPairedTerms, grid_offsets
 from fuseline.codegen.cpu.staging import (
     Channels,
     Place,
@@ -91,8 +91,8 @@ def _correlate(
         weights, source = task.offset(task.argument(0), corner), task.offset(inputs.slots, position * lanes)
         result = position * lanes + column // lanes * vector_stride + dot(phases, result_strides)
         with task.loops(place.cells, schedule.rows) as cell:
-            rows = grid_offsets(schedule.rows, inputs.cell_strides)
-            tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [lanes]))
+            shape = grid_offsets(schedule.rows, inputs.cell_strides), grid_offsets([schedule.vectors], [lanes])
+            tile = TileOfPairedTerms(task, *shape, filters.columns) if schedule.paired else RegisterTile(task, *shape)
             with each_tap(task, kernel.cuts[:looped], phases[:looped], place.tile_at(cell, schedule.rows)) as (
                 taps,
                 places,
@@ -126,18 +126,18 @@ def _sum_channels(
     vector_stride: int,
     lookahead: Lookahead,
 ) -> None:
-    lanes, columns = task.lanes, kernel.filters.columns
+    lanes, columns, terms = task.lanes, kernel.filters.columns, 1 + kernel.schedule.paired
     whole, rest = divmod(kernel.filters.input_channels, lanes)
     for start, stop, width in ((0, whole, lanes), (whole, whole + 1, rest)):
         if start == stop or width == 0:
             continue
-        unroll = max(number for number in range(1, UNROLL + 1) if width % number == 0)
+        unroll = max(number for number in range(terms, terms * UNROLL + 1, terms) if width % number == 0)
         with task.loop(start, stop) as vector:
             lookahead.take_turn()
             with task.loop(0, width, unroll) as lane:
                 numbers = task.offset(left, vector * vector_stride + lane)
                 weights = task.offset(right, (vector * lanes + lane) * columns)
-                for step in range(unroll):
+                for step in range(0, unroll, terms):
                     tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
                 for offset in range(0, unroll * columns, LINE_FLOATS):
                     task.prefetch(task.offset(weights, offset + WEIGHTS_AHEAD), level=1)
@@ -191,7 +191,8 @@ def _sum_cells(
         left = task.offset(inputs.slots, source)
         right = task.offset(outputs.slots, position * lanes + column // lanes * result_vector)
         rows = grid_offsets(schedule.rows, [*source_strides, 1])
-        tile = RegisterTile(task, rows, grid_offsets([schedule.vectors], [result_vector]))
+        kind = TileOfPairedRows if schedule.paired else RegisterTile
+        tile = kind(task, rows, grid_offsets([schedule.vectors], [result_vector]))
         corner = _column_tile(filters, results, column) * tile_stride + position * position_stride
         destination = task.offset(sums, corner + dot([*taps, sources.start_in_group + channel], row_strides))
         rows = grid_offsets(schedule.rows, row_strides)

@@ -7,8 +7,9 @@ from math import prod
 
 from fuseline.codegen.cpu.code import Index, Register, dot, unravel
 from fuseline.codegen.cpu.task import Task
+from fuseline.codegen.cpu.transforming import Grid, emit_transform
 from fuseline.codegen.cpu.transposing import Planes, read_square, write_square
-from fuseline.codegen.cpu.winograd import Grid, Matrix, emit_transform, transforms, transpose
+from fuseline.codegen.cpu.winograd import Matrix, transforms, transpose
 from fuseline.ir.kernels import ROW_GROUP, Pack, Unpack
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, reach, round_up
 
@@ -24,10 +25,10 @@ def generate_pack(task: Task, kernel: Pack) -> None:
     filters = kernel.filters
     with _each_filter(task, kernel) as one:
         with task.loops(filters.points) as point:
-            task.prefetch(task.offset(_at(task, one.packed, point), ROWS_AHEAD * filters.columns), level=2)
+            task.prefetch(task.offset(one.packed.at(point), ROWS_AHEAD * filters.columns), level=2)
         source = one.work if any(filters.pieces) else one.packed
         with task.loops(one.taps) as taps:
-            task.store(task.load(task.vector, *one.weight.at(task, taps)), _at(task, source, taps))
+            task.store(task.load(task.vector, *one.weight.at(task, taps)), source.at(taps))
         emit_transform(task, one.matrices, source, one.work, one.packed)
 
 
@@ -35,17 +36,17 @@ def generate_unpack(task: Task, kernel: Unpack) -> None:
     filters = kernel.filters
     with _each_filter(task, kernel) as one:
         with task.loops(filters.points) as point:
-            address = _at(task, one.packed, point)
+            address = one.packed.at(point)
             total = task.variable(task.vector, 0)
             with task.loop(0, task.batch) as share:
                 term = task.offset(address, share * filters.elements)
                 task.prefetch(task.offset(term, ROWS_AHEAD * filters.columns), level=2)
                 total.set(total.get() + task.load(task.vector, term))
-            task.store(total.get(), _at(task, one.work, point))
+            task.store(total.get(), one.work.at(point))
         matrices = [None if matrix is None else transpose(matrix) for matrix in one.matrices]
         emit_transform(task, matrices, one.work, one.work, one.work)
         with task.loops(one.taps) as taps:
-            task.store(task.load(task.vector, _at(task, one.work, taps)), *one.weight.at(task, taps))
+            task.store(task.load(task.vector, one.work.at(taps)), *one.weight.at(task, taps))
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,10 @@ class _Taps:
     mask: Register | None = None
 
     def at(self, task: Task, taps: list[Index]) -> tuple[Register, Register | None]:
-        return task.strided(_at(task, self.grid, taps), self.lane_stride), self.mask
+        return task.strided(self.grid.at(taps), self.lane_stride), self.mask
 
-    def shifted(self, task: Task, taps: list[Index]) -> "_Taps":
-        return _Taps(Grid(_at(task, self.grid, taps), self.grid.strides), self.lane_stride, self.mask)
+    def shifted(self, taps: list[Index]) -> "_Taps":
+        return _Taps(self.grid.shifted(taps), self.lane_stride, self.mask)
 
 
 class _Weight:
@@ -174,11 +175,7 @@ def _each_filter(task: Task, kernel: Pack | Unpack) -> Iterator[_Filter]:
         yield _Filter(
             taps=[taps if pieces else 1 for pieces, taps in zip(filters.pieces, filters.taps, strict=True)],
             matrices=[transforms(pieces).filter if pieces else None for pieces in filters.pieces],
-            weight=weight.taps(first, row, column, kernel.weight.offset).shifted(task, direct),
+            weight=weight.taps(first, row, column, kernel.weight.offset).shifted(direct),
             packed=Grid(packed, [stride * position_stride for stride in points]),
             work=work,
         )
-
-
-def _at(task: Task, grid: Grid, index: list[Index]) -> Register:
-    return task.offset(grid.pointer, dot(index, grid.strides))

@@ -37,7 +37,7 @@ class Lookahead:
     def __init__(self, task: Task, kernel: Tiled, upcoming: Sequence[Upcoming], turns: int) -> None:
         """`turns` says how often a full box of a direct convolution calls `take_turn`."""
         self.task = task
-        # Winograd's boxes fill the second-level cache as it is, and gain nothing.
+        # Winograd's products wait for the second-level cache as it is, and lose about what the bodies gain.
         upcoming = upcoming if max(kernel.schedule.tile) == 1 else ()
         streams = [
             _Stream(each, series, access)

@@ -1,9 +1,9 @@
 """The register-tile matrix product that every dense convolution ends in."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import cycle, product
 
-from fuseline.codegen.cpu.code import FLOAT, Code, Register
+from fuseline.codegen.cpu.code import DOUBLE, FLOAT, Code, Register, Variable
 
 
 class RegisterTile:
@@ -17,10 +17,9 @@ class RegisterTile:
         self.sums = [[code.variable(code.vector, 0) for _ in columns] for _ in rows]
 
     def accumulate(self, left: Register, right: Register) -> None:
-        code = self.code
-        vectors = [code.load(code.vector, code.offset(right, column)) for column in self.columns]
+        code, vectors = self.code, self._vectors(right)
         for row, sums in zip(self.rows, self.sums, strict=True):
-            number = code.splat(code.load(FLOAT, code.offset(left, row)))
+            number = self._broadcast(code.offset(left, row))
             for vector, total in zip(vectors, sums, strict=True):
                 total.set(code.multiply_add(number, vector, total.get()))
 
@@ -28,9 +27,80 @@ class RegisterTile:
         self, pointer: Register, rows: Sequence[int], columns: Sequence[int]
     ) -> Iterator[tuple[Register, Register]]:
         """Each sum, with its address in a matrix that has these offsets."""
-        for row, sums in zip(rows, self.sums, strict=True):
-            for column, total in zip(columns, sums, strict=True):
-                yield total.get(), self.code.offset(pointer, row + column)
+        for row, totals in zip(rows, self._totals(), strict=True):
+            for column, total in zip(columns, totals, strict=True):
+                yield total, self.code.offset(pointer, row + column)
+
+    def _vectors(self, right: Register) -> list[Register]:
+        return [self.code.load(self.code.vector, self.code.offset(right, column)) for column in self.columns]
+
+    def _broadcast(self, address: Register) -> Register:
+        return self.code.splat(self.code.load(FLOAT, address))
+
+    def _totals(self) -> Iterator[list[Register]]:
+        return ([total.get() for total in sums] for sums in self.sums)
+
+
+class _PairedTile(RegisterTile):
+    """Broadcasts two neighbouring numbers at once, into even and odd lanes, so that a column takes two vectors.
+
+    That halves the loads, of which a single column needs one for each multiply-add. No shuffle leaves its four lanes.
+    """
+
+    def __init__(self, code: Code, rows: Sequence[int], columns: Sequence[int]) -> None:
+        super().__init__(code, rows, [column for column in columns for _ in range(2)])
+
+    def _broadcast(self, address: Register) -> Register:
+        code = self.code
+        return code.convert("bitcast", code.splat(code.load(DOUBLE, address), code.lanes // 2), code.vector)
+
+    def _shuffled(self, first: Register, second: Register, order: Sequence[int]) -> Register:
+        """`order` picks from four lanes of the first and then four of the second."""
+        lanes = self.code.lanes
+        picks = [start + pick % 4 + pick // 4 * lanes for start in range(0, lanes, 4) for pick in order]
+        return self.code.shuffle(first, second, picks)
+
+    def _parted(self, sums: Sequence[Variable], *orders: Sequence[int]) -> list[list[Register]]:
+        pairs = [(low.get(), high.get()) for low, high in zip(sums[::2], sums[1::2], strict=True)]
+        return [[self._shuffled(*pair, order) for pair in pairs] for order in orders]
+
+
+class TileOfPairedTerms(_PairedTile):
+    """Takes two terms of each sum at a time. The second one's vectors lie `distance` after the first one's."""
+
+    def __init__(self, code: Code, rows: Sequence[int], columns: Sequence[int], distance: int) -> None:
+        super().__init__(code, rows, columns)
+        self._distance = distance
+
+    def _vectors(self, right: Register) -> list[Register]:
+        code, halves = self.code, []
+        for column in self.columns[::2]:
+            terms = [code.load(code.vector, code.offset(right, column + offset)) for offset in (0, self._distance)]
+            halves += [self._shuffled(terms[0], terms[1], order) for order in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        return halves
+
+    def _totals(self) -> Iterator[list[Register]]:
+        for sums in self.sums:
+            yield [even + odd for even, odd in zip(*self._parted(sums, (0, 2, 4, 6), (1, 3, 5, 7)), strict=True)]
+
+
+class TileOfPairedRows(_PairedTile):
+    """Each odd row's number must lie just after the even one's."""
+
+    def __init__(self, code: Code, rows: Sequence[int], columns: Sequence[int]) -> None:
+        super().__init__(code, rows[::2], columns)
+
+    def _vectors(self, right: Register) -> list[Register]:
+        code, halves = self.code, []
+        for column, order in zip(self.columns, cycle(((0, 0, 2, 2), (1, 1, 3, 3)))):
+            # x86 doubles lanes for free while it loads, unless LLVM lets two shuffles share one load.
+            vector = code.assign(code.vector, f"load volatile {code.vector}, {code.offset(right, column)}, align 1")
+            halves.append(self._shuffled(vector, vector, order))
+        return halves
+
+    def _totals(self) -> Iterator[list[Register]]:
+        for sums in self.sums:
+            yield from self._parted(sums, (0, 4, 2, 6), (1, 5, 3, 7))
 
 
 def grid_offsets(extents: Sequence[int], strides: Sequence[int]) -> list[int]:

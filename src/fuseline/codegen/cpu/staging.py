@@ -13,7 +13,8 @@ from fuseline.codegen.cpu.grids import each_stretch, holds
 from fuseline.codegen.cpu.lookahead import Upcoming
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
-from fuseline.codegen.cpu.winograd import Grid, Matrix, emit_transform
+from fuseline.codegen.cpu.transforming import Grid, emit_row_of_transforms, emit_transform
+from fuseline.codegen.cpu.winograd import Matrix
 from fuseline.ir.dead_taps import gradient_cells, live_tap_ranges, read_inputs
 from fuseline.ir.kernels import Body, CorrelateGradient, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
@@ -37,8 +38,8 @@ class Layout:
     floats: int
 
 
-def make_layout(slots: Sequence[int], channels: int, points: Sequence[int], lanes: int) -> Layout:
-    vector_stride = _odd_lines(prod(points) * lanes)
+def make_layout(slots: Sequence[int], channels: int, points: Sequence[int], lanes: int, spare: int = 0) -> Layout:
+    vector_stride = _odd_lines((prod(points) + spare) * lanes)
     slot = _odd_lines(ceil_divide(channels, lanes) * vector_stride)
     strides = tuple(stride * slot for stride in dense_strides(slots))
     return Layout(strides, vector_stride, tuple(s * lanes for s in dense_strides(points)), prod(slots) * slot)
@@ -133,8 +134,11 @@ class Side:
             channels = kernel.convolution.input_channels if inputs else kernel.convolution.output_channels
             self.voxel_layout = self.slot_layout = planar_layout(voxels, channels)
         self.voxels = self.slots = task.scratch
-        # The distance between neighbouring cells in `slots`.
-        self.cell_strides = [
+
+    @property
+    def cell_strides(self) -> list[int]:
+        """The distance between neighbouring cells in `slots`."""
+        return [
             stride * (1 if axis.pieces else self._per_cell(axis))
             for axis, stride in zip(self.cuts, self.slot_layout.strides, strict=True)
         ]
@@ -222,12 +226,17 @@ class Side:
         pairs = zip(voxel_strides, self.cuts, strict=True)
         tile_strides = [stride * (self._per_cell(axis) if axis.pieces else 1) for stride, axis in pairs]
         vectors = (channels.count + (task.lanes - 1)) // task.lanes
-        with task.loops([*self.extents(place.cells)[1], vectors]) as index:
+        (*rows, tiles), layout = self.extents(place.cells)[1], self.slot_layout
+        by_rows = self.inputs and all(matrices)
+        with task.loops([*rows, 1 if by_rows else tiles, vectors]) as index:
             voxels = Grid(task.offset(self.voxels, dot(index, [*tile_strides, task.lanes])), voxel_strides[1:])
-            layout = self.slot_layout
             slot = task.offset(self.slots, dot(index, [*layout.strides, layout.vector_stride]))
             slots = Grid(slot, layout.position_strides)
-            emit_transform(task, matrices, voxels if to_slots else slots, slots, slots if to_slots else voxels)
+            if by_rows:
+                steps = self.cuts[-1].inputs_per_cell, layout.strides[-1]
+                emit_row_of_transforms(task, list(filter(None, matrices)), voxels, slots, tiles, steps)
+            else:
+                emit_transform(task, matrices, voxels if to_slots else slots, slots, slots if to_slots else voxels)
 
     def _per_cell(self, axis: Cut) -> int:
         return axis.inputs_per_cell if self.inputs else axis.outputs_per_cell
@@ -264,6 +273,15 @@ def make_sides(task: Task, kernel: Tiled, gradient: bool) -> tuple[Side, Side]:
         inputs.slots = reserve(inputs.slot_layout)
         inputs.voxels = outputs.slots = reserve(inputs.voxel_layout, outputs.slot_layout)
         outputs.voxels = reserve(outputs.voxel_layout)
+    elif all(axis.phases == 1 for axis in kernel.cuts):
+        # Each position's results go over the operands of the one before, which are used up and still in cache.
+        _, slots = inputs.extents(kernel.schedule.box)
+        channels = max(kernel.schedule.input_block, kernel.schedule.output_block)
+        layout = make_layout(slots, channels, [axis.points for axis in kernel.cuts], task.lanes, spare=1)
+        inputs.slot_layout = outputs.slot_layout = layout
+        outputs.slots = reserve(layout)
+        inputs.slots = task.offset(outputs.slots, task.lanes)
+        inputs.voxels = outputs.voxels = reserve(inputs.voxel_layout, outputs.voxel_layout)
     else:
         inputs.slots = outputs.voxels = reserve(inputs.slot_layout, outputs.voxel_layout)
         inputs.voxels = outputs.slots = reserve(inputs.voxel_layout, outputs.slot_layout)

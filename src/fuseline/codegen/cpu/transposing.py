@@ -60,9 +60,8 @@ def _transposed(code: Code, rows: list[Register]) -> list[Register]:
     lanes, rows, bit = code.lanes, list(rows), 1
     while bit < lanes:
         low = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
-        orders = [code.constant(code.vector.of("i32"), [lane + shift for lane in low]) for shift in (0, bit)]
+        orders = [[lane + shift for lane in low] for shift in (0, bit)]
         for first in (row for row in range(lanes) if not row & bit):
-            pair = f"shufflevector {rows[first]}, {rows[first + bit]}"
-            rows[first], rows[first + bit] = (code.assign(code.vector, f"{pair}, {order}") for order in orders)
+            rows[first], rows[first + bit] = (code.shuffle(rows[first], rows[first + bit], order) for order in orders)
         bit *= 2
     return rows

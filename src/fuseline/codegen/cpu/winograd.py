@@ -1,4 +1,4 @@
-"""Winograd's transforms: exact matrices, and code that applies them axis by axis.
+"""Winograd's transforms, as exact matrices.
 
 F(m, r) gives m outputs of an r-tap filter as  output @ ((filter @ w) * (input @ x)),  with m + r - 1
 multiplications. The matrices follow from evaluating polynomials at a few points and at infinity.
@@ -8,10 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
-from itertools import pairwise
 from math import prod
 
-from fuseline.codegen.cpu.code import Code, Register, dot
 from fuseline.ir.kernels import Tiled
 from fuseline.ir.tiling import Piece
 
@@ -119,81 +117,3 @@ def _polynomial(roots: Sequence[Fraction]) -> Row:
     for root in roots:
         result = [lower - root * same for lower, same in zip([zero, *result], [*result, zero], strict=True)]
     return tuple(result)
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Vectors along depth, height and width."""
-
-    pointer: Register
-    strides: Sequence[int]
-
-
-def emit_transform(code: Code, matrices: Sequence[Matrix | None], source: Grid, work: Grid, destination: Grid) -> None:
-    """Applies each axis's matrix in turn. Between passes the tile is in `work`, which may be either end."""
-    extents = [1 if matrix is None else len(matrix[0]) for matrix in matrices]
-    passes = [(axis, matrix) for axis, matrix in enumerate(matrices) if matrix is not None]
-    for number, (axis, matrix) in enumerate(passes, 1):
-        target = destination if number == len(passes) else work
-        extents[axis] = 1
-        *outer, inner = [other for other in range(len(extents)) if other != axis]
-        with code.loops([extents[other] for other in outer]) as indices:
-            reading, writing = (
-                code.offset(grid.pointer, dot(indices, [grid.strides[other] for other in outer]))
-                for grid in (source, target)
-            )
-            for line in range(extents[inner]):
-                offsets = (line * source.strides[inner] + i * source.strides[axis] for i in range(len(matrix[0])))
-                values = [code.load(code.vector, code.offset(reading, offset)) for offset in offsets]
-                for i, value in enumerate(_multiply(code, matrix, values)):
-                    code.store(value, code.offset(writing, line * target.strides[inner] + i * target.strides[axis]))
-        extents[axis], source = len(matrix), target
-
-
-Terms = list[tuple[Fraction, Register]]
-
-
-def _multiply(code: Code, matrix: Matrix, values: list[Register]) -> list[Register]:
-    """matrix @ values. The points come in ± pairs, so rows or columns do too, and each pair shares its work."""
-    if pairs := _mirrored_pairs(transpose(matrix)):
-        rows, values = [list(row) for row in matrix], list(values)
-        for first, second in pairs:
-            values[first], values[second] = values[first] + values[second], values[first] - values[second]
-            for row in rows:
-                row[first], row[second] = (row[first] + row[second]) / 2, (row[first] - row[second]) / 2
-        return [_combine(code, list(zip(row, values, strict=True))) for row in rows]
-    results: dict[int, Register] = {}
-    for first, second in _mirrored_pairs(matrix):
-        entries = list(zip(matrix[first], matrix[second], values, strict=True))
-        shared = _combine(code, [(a, value) for a, b, value in entries if a == b])
-        opposed = [(a, value) for a, b, value in entries if a != b]
-        scale = opposed[-1][0]
-        difference = _combine(code, [(a / scale, value) for a, value in opposed])
-        for index, sign in ((first, 1), (second, -1)):
-            results[index] = _combine(code, [(Fraction(1), shared), (sign * scale, difference)])
-    return [
-        results[index] if index in results else _combine(code, list(zip(row, values, strict=True)))
-        for index, row in enumerate(matrix)
-    ]
-
-
-def _mirrored_pairs(rows: Matrix) -> list[tuple[int, int]]:
-    """The rows of the points p and -p: neighbours that differ, but only in signs."""
-    pairs: list[tuple[int, int]] = []
-    for index, (first, second) in enumerate(pairwise(rows) if len(rows) >= len(rows[0]) else ()):
-        ratios = {a / b if b else None for a, b in zip(first, second, strict=True) if a or b}
-        if ratios == {1, -1} and not (pairs and pairs[-1][1] == index):
-            pairs.append((index, index + 1))
-    return pairs
-
-
-def _combine(code: Code, terms: Terms) -> Register:
-    # Starting from a term with coefficient one saves a multiplication.
-    (coefficient, value), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-    total = value * float(coefficient)
-    for coefficient, value in rest:
-        if abs(coefficient) == 1:
-            total = total + value if coefficient > 0 else total - value
-        else:
-            total = code.multiply_add(value, float(coefficient), total)
-    return total
