@@ -42,7 +42,7 @@ class Profile:
 # calibration takes on cold caches. This one is from a 2.0 GHz Skylake Xeon.
 _SKYLAKE_UNITS = Work(
     multiply_adds=4.1e-10,
-    crowded_loads=1e-11,
+    crowded_loads=3e-10,
     tile_vectors=9.2e-10,
     loops=3.5e-09,
     transform_vectors=8.9e-10,

@@ -7,7 +7,8 @@ is the case with one position and no transforms.
 
 from math import prod
 
-from fuseline.codegen.cpu.code import Index, Register, dot, unravel
+from fuseline.codegen.cpu.code import Register, dot, unravel
+from fuseline.codegen.cpu.coming_weights import ComingWeights
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
 from fuseline.codegen.cpu.flat_windows import FlatWindows
 from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
@@ -28,14 +29,11 @@ from fuseline.codegen.cpu.staging import (
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
-from fuseline.ir.kernels import Correlate, CorrelateGradient, Filters
+from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide
 
 # Input channels in one iteration of the innermost loop.
 UNROLL = 4
-# Weights are read in order, often from beyond the second-level cache. Asking this many floats ahead took a
-# tenth off Winograd layers on a Skylake Xeon; twice the distance did no better.
-WEIGHTS_AHEAD = 512
 
 
 def generate_correlate(task: Task, kernel: Correlate) -> None:
@@ -62,7 +60,7 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
     lookahead = Lookahead(task, kernel, upcoming, turns)
     if inputs.transformed:
         windows = FlatWindows(task, inputs, outputs, place, filters.input_channels)
-        weights = task.offset(task.argument(0), _column_tile(filters, results, 0) * filters.strides[0])
+        weights = task.offset(task.argument(0), results.column_tile(filters, 0) * filters.strides[0])
         with equal_where_flat(task, kernel, windows, weights, results):
             inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
             _correlate(task, kernel, inputs, outputs, place, results, lookahead)
@@ -81,13 +79,14 @@ def _correlate(
     spreads = [axis.phases for axis in kernel.cuts]
     source_strides, result_strides = inputs.slot_layout.strides[1:], outputs.slot_layout.strides[1:]
     vector_stride = outputs.slot_layout.vector_stride
-    looped = _looped_axes(kernel)
+    looped, coming = _looped_axes(kernel), ComingWeights(task, kernel, results)
     with (
         task.loop(0, prod(filters.points)) as position,
         task.loop(0, results.count, filters.columns) as column,
+        coming.during(position, column),
         task.loops(spreads) as phases,
     ):
-        corner = _column_tile(filters, results, column) * tile_stride + position * position_stride
+        corner = results.column_tile(filters, column) * tile_stride + position * position_stride
         weights, source = task.offset(task.argument(0), corner), task.offset(inputs.slots, position * lanes)
         result = position * lanes + column // lanes * vector_stride + dot(phases, result_strides)
         with task.loops(place.cells, schedule.rows) as cell:
@@ -101,7 +100,7 @@ def _correlate(
                 right = task.offset(weights, dot(taps, tap_strides[:looped]))
                 for tap, met in kernel.cuts[-1].phase_taps(0) if looped < len(kernel.cuts) else [(0, 0)]:
                     operands = task.offset(left, met * source_strides[-1]), task.offset(right, tap * tap_strides[-1])
-                    _sum_channels(task, kernel, tile, *operands, inputs.slot_layout.vector_stride, lookahead)
+                    _sum_channels(task, kernel, tile, *operands, inputs.slot_layout.vector_stride, lookahead, coming)
             destination = task.offset(outputs.slots, result + dot(cell, outputs.cell_strides))
             rows = grid_offsets(schedule.rows, outputs.cell_strides)
             for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
@@ -113,10 +112,6 @@ def _looped_axes(kernel: Correlate) -> int:
     return len(kernel.cuts) - (kernel.filters.input_channels <= UNROLL and kernel.cuts[-1].phases == 1)
 
 
-def _column_tile(filters: Filters, results: Channels, column: Index) -> Index:
-    return results.group * filters.tiles_per_group + (results.start_in_group + column) // filters.columns
-
-
 def _sum_channels(
     task: Task,
     kernel: Correlate,
@@ -125,6 +120,7 @@ def _sum_channels(
     right: Register,
     vector_stride: int,
     lookahead: Lookahead,
+    coming: ComingWeights,
 ) -> None:
     lanes, columns, terms = task.lanes, kernel.filters.columns, 1 + kernel.schedule.paired
     whole, rest = divmod(kernel.filters.input_channels, lanes)
@@ -139,8 +135,7 @@ def _sum_channels(
                 weights = task.offset(right, (vector * lanes + lane) * columns)
                 for step in range(0, unroll, terms):
                     tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
-                for offset in range(0, unroll * columns, LINE_FLOATS):
-                    task.prefetch(task.offset(weights, offset + WEIGHTS_AHEAD), level=1)
+                coming.keep_up_with(unroll * columns)
 
 
 def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
@@ -193,7 +188,7 @@ def _sum_cells(
         rows = grid_offsets(schedule.rows, [*source_strides, 1])
         kind = TileOfPairedRows if schedule.paired else RegisterTile
         tile = kind(task, rows, grid_offsets([schedule.vectors], [result_vector]))
-        corner = _column_tile(filters, results, column) * tile_stride + position * position_stride
+        corner = results.column_tile(filters, column) * tile_stride + position * position_stride
         destination = task.offset(sums, corner + dot([*taps, sources.start_in_group + channel], row_strides))
         rows = grid_offsets(schedule.rows, row_strides)
         for row in rows:

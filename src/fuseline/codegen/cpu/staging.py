@@ -16,7 +16,7 @@ from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.transforming import Grid, emit_row_of_transforms, emit_transform
 from fuseline.codegen.cpu.winograd import Matrix
 from fuseline.ir.dead_taps import gradient_cells, live_tap_ranges, read_inputs
-from fuseline.ir.kernels import Body, CorrelateGradient, Tiled
+from fuseline.ir.kernels import Body, CorrelateGradient, Filters, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
 from fuseline.ir.terms import CHANNEL, WIDTH, Shape
 from fuseline.ir.tiling import IS_WIDTH, Axis, Cut, cut
@@ -71,6 +71,10 @@ class Channels:
     @property
     def count(self) -> Index:
         return self.stop - self.start
+
+    def column_tile(self, filters: Filters, column: Index) -> Index:
+        """Of the packed weights, for a column within the block."""
+        return self.group * filters.tiles_per_group + (self.start_in_group + column) // filters.columns
 
 
 def channel_block(task: Task, number: Index, block: int, channels: int, groups: int = 1) -> Channels:
