@@ -4,6 +4,7 @@ import copy
 import operator
 import os
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
@@ -17,9 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 import fuseline
 from fuseline.frontends.pytorch.backend import backend
+from fuseline.ir.kernels import CorrelateGradient, weight_gradient_in
 from fuseline.ir.program import Fallback, Launch
 from fuseline.perf.schedule import spaces
-from fuseline.plan import planner
+from fuseline.plan import instructions, planner
 from fuseline.runtime.runner import recording
 
 TOLERANCE = 2e-5
@@ -48,13 +50,21 @@ def on_target(name):
     return mock.patch.dict(os.environ, FUSELINE_TARGET=os.environ.get("FUSELINE_TARGET", name))
 
 
+@contextmanager
 def any_schedule(random, tile=None):
     def scheduler(convolution, batch, gradient, machine, winograd):
         options = spaces(convolution, batch, gradient, machine, winograd)
         space = random.choice([option for option in options if tile in (None, option.tile)])
         return space.schedule(tuple(random.randrange(len(option)) for option in space.options))
 
-    return mock.patch.object(planner, "choose_schedule", scheduler)
+    def sharing_pays(correlation, *_):
+        return not correlation.planar and random.random() < 0.5
+
+    with (
+        mock.patch.object(planner, "choose_schedule", scheduler),
+        mock.patch.object(instructions, "sharing_pays", sharing_pays),
+    ):
+        yield
 
 
 def relative_error(result, reference):
@@ -74,7 +84,10 @@ class Ran:
 
     def kernels(self, kind=object):
         launches = (event.instruction for event in self.events if isinstance(event.instruction, Launch))
-        return [launch.kernel for launch in launches if isinstance(launch.kernel, kind)]
+        kernels = [launch.kernel for launch in launches]
+        if kind is CorrelateGradient:
+            kernels = map(weight_gradient_in, kernels)
+        return [kernel for kernel in kernels if isinstance(kernel, kind)]
 
     @property
     def fallbacks(self):

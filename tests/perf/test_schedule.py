@@ -5,7 +5,7 @@ from math import prod
 import pytest
 
 from fuseline.ir.tiling import Axis, Convolution
-from fuseline.perf.convolution import correlate_work, gradient_work
+from fuseline.perf.convolution import convolution_work
 from fuseline.perf.machine import TARGETS, Machine
 from fuseline.perf.schedule import choose_schedule
 
@@ -31,8 +31,8 @@ def test_thin_strided_layers_and_the_direct_setting_do_not():
     assert choose_schedule(cube(32, 32), 4, False, machine(), winograd=False).tile == (1, 1, 1)
 
 
-@pytest.mark.parametrize(("gradient", "count"), [(False, correlate_work), (True, gradient_work)])
-def test_a_batch_of_one_keeps_many_threads_busy(gradient, count):
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_batch_of_one_keeps_many_threads_busy(gradient):
     large = machine(threads=32)
-    work = count(cube(32, 48), 1, choose_schedule(cube(32, 48), 1, gradient, large), large)
+    work = convolution_work(cube(32, 48), 1, gradient, choose_schedule(cube(32, 48), 1, gradient, large), large)
     assert work.tasks >= 30

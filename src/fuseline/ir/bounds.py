@@ -22,6 +22,7 @@ from fuseline.ir.kernels import (
     Remap,
     Sweep,
     Unpack,
+    weight_gradient_in,
 )
 from fuseline.ir.layout import ceil_divide, reach
 from fuseline.ir.program import Launch, Program
@@ -91,7 +92,8 @@ def _out_of_bounds(launch: Launch, lanes: int, field_dtypes: Sequence[DType]) ->
 
 
 def _shares(launch: Launch) -> int:
-    return launch.arguments[0].shape[0] if isinstance(launch.kernel, CorrelateGradient) else 1
+    gradient = weight_gradient_in(launch.kernel)
+    return launch.arguments[gradient.argument].shape[0] if gradient else 1
 
 
 def _touches(launch: Launch) -> Iterator[_Touch]:
@@ -108,7 +110,7 @@ def _touches(launch: Launch) -> Iterator[_Touch]:
             filters, weight, packs = kernel.filters, kernel.weight, isinstance(kernel, Pack)
             grouped = Access(weight.argument, (kernel.group_stride, *weight.strides), weight.offset)
             yield _Touch(grouped, filters.weight_shape, not packs)
-            if isinstance(kernel, Unpack):
+            if isinstance(kernel, Unpack) and kernel.taps != filters.taps:
                 yield _Touch(grouped._replace(offset=0), (*filters.weight_shape[:3], *kernel.taps), True)
             yield _dense(int(packs), (1 if packs else batch, filters.elements), packs, FLOAT32)
         case Attend():
@@ -129,7 +131,10 @@ def _windowed(kernel: Correlate | CorrelateGradient | Pool, batch: int, shares: 
     if isinstance(kernel, Pool):
         yield from _body(kernel.winners, batch, inputs if kernel.gradient else outputs)
     else:
-        yield _dense(0, (shares, kernel.filters.elements), isinstance(kernel, CorrelateGradient), FLOAT32)
+        sums = isinstance(kernel, CorrelateGradient)
+        yield _dense(kernel.argument, (shares if sums else 1, kernel.filters.elements), sums, FLOAT32)
+    if isinstance(kernel, Correlate) and kernel.weight_gradient:
+        yield from _windowed(kernel.weight_gradient, batch, shares)
     second = kernel.gradient_prologue if isinstance(kernel, CorrelateGradient) else kernel.epilogue
     yield from _body(second, batch, outputs, kernel.schedule.box[0], kernel.boxes_per_sample)
 

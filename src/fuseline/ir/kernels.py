@@ -4,7 +4,7 @@ A kernel is prologue -> anchor -> epilogue. Prologue and epilogue are `Body` val
 tensors by argument position and take the batch size at run time, so equal layers share their code.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
@@ -210,11 +210,13 @@ class Unpack:
 
 @dataclass(frozen=True)
 class Tiled:
-    """What kernels with a sliding window have in common. A convolution's argument 0 is laid out as `filters`."""
+    """What kernels with a sliding window have in common."""
 
     convolution: Convolution
     schedule: Schedule
     lanes: int
+    argument: int = field(default=0, kw_only=True)
+    """The one that is laid out as `filters`, if it is a convolution."""
 
     @property
     def filters(self) -> Filters:
@@ -248,17 +250,6 @@ class Tiled:
 
 
 @dataclass(frozen=True)
-class Correlate(Tiled):
-    """A convolution, a transposed one, or the input gradient of either."""
-
-    prologue: Body
-    epilogue: Body
-
-    def tasks(self, batch: int) -> int:
-        return self.boxes(batch) * self.output_blocks
-
-
-@dataclass(frozen=True)
 class CorrelateGradient(Tiled):
     """A weight gradient, as shares that each sum a run of boxes.
 
@@ -271,6 +262,19 @@ class CorrelateGradient(Tiled):
     def tasks(self, batch: int) -> int:
         """For each share."""
         return self.input_blocks * self.output_blocks
+
+
+@dataclass(frozen=True)
+class Correlate(Tiled):
+    """A convolution, a transposed one, or the input gradient of either."""
+
+    prologue: Body
+    epilogue: Body
+    weight_gradient: CorrelateGradient | None = None
+    """Of the same convolution, boxes and prologue, so that both gradients of a layer stage its output's only once."""
+
+    def tasks(self, batch: int) -> int:
+        return self.weight_gradient.tasks(batch) if self.weight_gradient else self.boxes(batch) * self.output_blocks
 
 
 @dataclass(frozen=True)
@@ -355,3 +359,10 @@ class Attend:
 
 
 Kernel = Attend | Sweep | Merge | Pack | Unpack | Correlate | CorrelateGradient | Pool | Remap
+
+
+def weight_gradient_in(kernel: Kernel) -> CorrelateGradient | None:
+    """The kernel itself, or its part."""
+    if isinstance(kernel, Correlate):
+        return kernel.weight_gradient
+    return kernel if isinstance(kernel, CorrelateGradient) else None

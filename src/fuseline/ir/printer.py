@@ -57,7 +57,8 @@ def _kernel(kernel: Kernel) -> str:
         case Sweep():
             return f"sweep along {'channels' if kernel.vector_axis == CHANNEL else 'voxels'} {_body(kernel.body)}"
         case Correlate():
-            return f"{_body(kernel.prologue)} correlate {_tiled(kernel)} {_body(kernel.epilogue)}"
+            also = f", and {_body(part.gradient_prologue)} weight gradient" if (part := kernel.weight_gradient) else ""
+            return f"{_body(kernel.prologue)} correlate {_tiled(kernel)} {_body(kernel.epilogue)}{also}"
         case CorrelateGradient():
             return f"{_body(kernel.prologue)} {_body(kernel.gradient_prologue)} weight gradient {_tiled(kernel)}"
         case Pool() | Remap():

@@ -80,6 +80,8 @@ class Plan:
 
 def kind_of(launch: Launch) -> str:
     match kernel := launch.kernel:
+        case Correlate() if kernel.weight_gradient:
+            return "input and weight gradient"
         case Correlate():
             return "input gradient" if launch.backward else "convolution"
         case CorrelateGradient():

@@ -60,6 +60,8 @@ class Convolution(NamedTuple):
     """Its vectors run along the width, and not along its few channels."""
     steps_in_planes: tuple[int, int] = (0, 0)
     """Of the fields on its input's side and on its output's, as `step_in_planes` has them. Long rows suit those."""
+    with_gradient: bool = False
+    """Its kernel also sums a weight gradient, from the same staged inputs."""
 
     @property
     def one_group(self) -> "Convolution":
@@ -145,6 +147,11 @@ class Cut(NamedTuple):
         if self.tile > 1:
             return [(0, 0)]
         return [(tap, place // axis.spread + self.lead) for tap, place in places if place % axis.spread == 0]
+
+    def meetings(self) -> list[tuple[int, int]]:
+        """`phase_taps` the other way round: for each tap, its staged input and its output of the cell."""
+        found = {tap: (met, phase) for phase in range(self.phases) for tap, met in self.phase_taps(phase)}
+        return [found[tap] for tap in range(self.taps)]
 
     def input_slots(self, cells: int) -> int:
         """Rows that these inputs make in the matrix product."""

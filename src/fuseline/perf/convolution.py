@@ -1,8 +1,10 @@
 """Counts the work of a convolution under a schedule, packing or unpacking its weights included."""
 
+from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 from math import gcd, prod
+from operator import add
 from typing import NamedTuple
 
 from fuseline.ir.dead_taps import correlation_share, gradient_share, read_share
@@ -10,6 +12,7 @@ from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
 from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import IS_WIDTH, Convolution, Cut, Schedule, cuts
 from fuseline.perf.machine import Machine
+from fuseline.perf.register_tiles import gradient_beside
 from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE, Work, transposed_numbers
 
 # Two pipelines of four cycles each need eight independent sums, and some more to ride out a cache miss, which
@@ -23,6 +26,8 @@ PARTING_INSTRUCTIONS = 3
 HIDDEN_BYTES = 6
 # A share adds this many boxes at most in float32, which keeps its rounding error near 1e-6.
 BOXES_PER_SHARE = 128
+# Spare shares end where their sums reach this part of the fields, or where each thread has so many tasks.
+SUMS_SHARE, TASKS_PER_THREAD = 1 / 16, 8
 
 
 class _Census(NamedTuple):
@@ -130,9 +135,18 @@ def convolution_work(
 ) -> Work:
     if convolution.planar:
         return _planar_work(convolution, batch, schedule, machine)
-    work = (_channelwise_work if convolution.channelwise else _dense_work)(
-        convolution, batch, gradient, schedule, machine
-    )
+    count = _channelwise_work if convolution.channelwise else _dense_work
+    if convolution.with_gradient:
+        # Each half has the cache less the other's weights or sums.
+        census, group = _census(convolution, batch, schedule), convolution.one_group
+        taken = FLOAT_BYTES * census.positions * census.taps * schedule.output_block
+        taken *= 1 if convolution.channelwise else group.input_channels
+        cramped = replace(machine, level2_bytes=max(machine.level2_bytes - taken, machine.level2_bytes // 2))
+        summing = count(convolution, batch, True, gradient_beside(convolution, schedule, machine.target), cramped)
+        work = Work(*map(add, count(convolution, batch, False, schedule, cramped), summing))
+        work = work._replace(tasks=summing.tasks, launches=3)
+    else:
+        work = count(convolution, batch, gradient, schedule, machine)
     if not any(convolution.steps_in_planes):
         return work
     gathered, wasted = _in_planes(convolution, batch, gradient, schedule, machine.target.lanes)
@@ -165,7 +179,11 @@ def _in_planes(
 
 def _dense_work(convolution: Convolution, batch: int, gradient: bool, schedule: Schedule, machine: Machine) -> Work:
     groups, group = convolution.groups, convolution.one_group
-    work = (gradient_work if gradient else correlate_work)(group, batch, schedule, machine)
+    if gradient:
+        shares = gradient_shares(convolution, batch, schedule, machine.threads)
+        work = _gradient_work(group, batch, schedule, machine, shares, stages=not convolution.with_gradient)
+    else:
+        work = _correlate_work(group, batch, schedule, machine)
     if (width := cuts(convolution, schedule.tile)[-1]).input_grids and schedule.box[-1] < width.cells:
         # A row of one sub-grid is voxels that lie apart.
         work = work._replace(memory_bytes=work.memory_bytes * _fetched(group.input_channels, 2))
@@ -184,9 +202,10 @@ def _channelwise_work(
     last = census.axes[-1]
     live = 1 if convolution.pooling else prod(correlation_share(axis, 1) for axis in census.axes[:-1])
     runs = live * (census.cells // last.cells) * ceil_divide(last.cells, schedule.rows[-1]) * vectors * census.positions
-    staged = (census.input_voxels + census.output_voxels) * vectors
-    slots = (census.input_slots + census.output_slots) * census.positions * vectors * (census.positions > 1)
-    transformed = census.input_slots * census.input_passes + census.output_slots * census.output_passes
+    stages = not (gradient and convolution.with_gradient)
+    staged = (stages * census.input_voxels + census.output_voxels) * vectors
+    slots = (stages * census.input_slots + census.output_slots) * census.positions * vectors * (census.positions > 1)
+    transformed = stages * census.input_slots * census.input_passes + census.output_slots * census.output_passes
     written, (input_bytes, output_bytes) = (staged + slots) * lanes * FLOAT_BYTES, field_bytes(convolution, batch)
     # The slots of a Winograd box are written over its voxels.
     scratch = (slots or staged) * lanes * FLOAT_BYTES * census.full_box / blocks
@@ -198,10 +217,10 @@ def _channelwise_work(
         pointwise_vectors=staged * BODY_INSTRUCTIONS,
         gathered_numbers=convolution.weights,
         level2_bytes=2 * written * overflow(scratch, machine.level1_bytes),
-        streamed_bytes=max(0, census.input_voxels * convolution.input_channels * FLOAT_BYTES - input_bytes),
+        streamed_bytes=stages * max(0, census.input_voxels * convolution.input_channels * FLOAT_BYTES - input_bytes),
         spilled_bytes=2 * written * _spill(scratch * (1 if slots else 2), machine),
-        memory_bytes=(input_bytes + output_bytes) * _fetched(schedule.output_block, blocks),
-        tasks=(gradient_shares(census.boxes, blocks, machine.threads) if gradient else census.boxes) * blocks,
+        memory_bytes=stages * (input_bytes + output_bytes) * _fetched(schedule.output_block, blocks),
+        tasks=(gradient_shares(convolution, batch, schedule, machine.threads) if gradient else census.boxes) * blocks,
         launches=2,
     )
 
@@ -241,13 +260,15 @@ def convolution_flops(convolution: Convolution, batch: int, schedule: Schedule) 
     """The products but those of dead taps, and the transforms at about a multiply-add for each number they move."""
     census = _census(convolution, batch, schedule)
     inputs, outputs = convolution.input_channels, convolution.output_channels
-    transformed = census.input_slots * inputs * census.input_passes + census.cells * outputs * census.output_passes
+    both = 1 + convolution.with_gradient
+    transformed = census.input_slots * inputs * census.input_passes
+    transformed += both * census.cells * outputs * census.output_passes
     pairs = convolution.weights // prod(axis.taps for axis in convolution.axes)
     live = 1 if convolution.pooling else prod(correlation_share(axis, 1) for axis in census.axes)
-    return 2 * live * census.cells * census.positions * census.taps * pairs + 2 * transformed
+    return 2 * both * live * census.cells * census.positions * census.taps * pairs + 2 * transformed
 
 
-def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
+def _correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
     census, lanes = _census(convolution, batch, schedule), machine.target.lanes
     axes, channels = census.axes, convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
@@ -304,19 +325,34 @@ def correlate_work(convolution: Convolution, batch: int, schedule: Schedule, mac
     )
 
 
-def gradient_shares(boxes: int, blocks: int, threads: int) -> int:
-    """Into how many runs of boxes a weight gradient is cut, so that all threads get equal work."""
-    return min(boxes, round_up(ceil_divide(boxes, BOXES_PER_SHARE), threads // gcd(threads, blocks)))
+def gradient_shares(convolution: Convolution, batch: int, schedule: Schedule, threads: int) -> int:
+    """Into how many runs of boxes a weight gradient is cut, so that all threads get equal work.
+
+    Where its sums are small beside its fields there are more, which a fast core can take over from a slow one.
+    """
+    census, group = _census(convolution, batch, schedule), convolution.one_group
+    blocks = convolution.groups * ceil_divide(group.output_channels, schedule.output_block)
+    blocks *= 1 if convolution.channelwise else ceil_divide(group.input_channels, schedule.input_block)
+    pairs = convolution.weights // prod(axis.taps for axis in convolution.axes)
+    affordable = (
+        sum(field_bytes(convolution, batch)) * SUMS_SHARE / (FLOAT_BYTES * pairs * census.positions * census.taps)
+    )
+    even = threads // gcd(threads, blocks)
+    spare = min(int(affordable), TASKS_PER_THREAD * threads // blocks * (threads > 1)) // even * even
+    return min(census.boxes, max(spare, round_up(ceil_divide(census.boxes, BOXES_PER_SHARE), even)))
 
 
-def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
+def _gradient_work(
+    convolution: Convolution, batch: int, schedule: Schedule, machine: Machine, shares: int, stages: bool
+) -> Work:
+    """Unless it `stages` its inputs, a correlation has. That one's epilogue mostly reads the other side too."""
     census, lanes = _census(convolution, batch, schedule), machine.target.lanes
     axes, channels = census.axes, convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
     input_blocks = ceil_divide(channels, schedule.input_block)
     output_blocks = ceil_divide(convolution.output_channels, schedule.output_block)
     blocks = input_blocks * output_blocks
-    shares = gradient_shares(census.boxes, blocks, machine.threads)
+    stagings = output_blocks * stages
     column_tiles = ceil_divide(convolution.output_channels, schedule.vectors * lanes)
     input_vectors, output_vectors = ceil_divide(channels, lanes), column_tiles * schedule.vectors
     row_tiles = prod(map(ceil_divide, (*(axis.taps for axis in axes), channels), schedule.rows))
@@ -327,10 +363,10 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
     right = census.cells * census.positions * output_vectors * vector_bytes
     sums = tiles * rows * schedule.vectors * vector_bytes
     slices = (left / input_blocks + right / column_tiles) * census.full_box / census.positions
-    written = left * output_blocks + right * input_blocks
+    written = left * stagings + right * input_blocks
     scratch = (left / input_blocks + right / output_blocks) * census.full_box
     if census.positions > 1:
-        written += (staged_in * output_blocks + staged_out * input_blocks) * vector_bytes
+        written += (staged_in * stagings + staged_out * input_blocks) * vector_bytes
         scratch += staged_out * vector_bytes / output_blocks * census.full_box
     input_bytes, output_bytes = field_bytes(convolution, batch)
     streamed = (input_bytes / input_blocks + output_bytes / output_blocks) * census.full_box
@@ -344,20 +380,20 @@ def gradient_work(convolution: Convolution, batch: int, schedule: Schedule, mach
         multiply_adds=steps * slots + tiles * census.boxes * rows * schedule.vectors * schedule.paired,
         crowded_loads=steps * crowded,
         tile_vectors=2 * tiles * census.boxes * rows * schedule.vectors,
-        loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + output_blocks),
-        transform_vectors=census.input_slots * input_vectors * output_blocks * census.input_passes
+        loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + stagings),
+        transform_vectors=census.input_slots * input_vectors * stagings * census.input_passes
         + census.cells * output_vectors * input_blocks * census.output_passes
         + census.taps * channels * output_vectors * census.filter_passes,
-        pointwise_vectors=(staged_in * output_blocks + staged_out * input_blocks) * BODY_INSTRUCTIONS,
+        pointwise_vectors=(staged_in * stagings + staged_out * input_blocks) * BODY_INSTRUCTIONS,
         gathered_numbers=TRANSPOSED_SHARE * prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
         level2_bytes=2 * written + 2 * sums * census.boxes + reread,
-        streamed_bytes=far_sums + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * output_blocks,
+        streamed_bytes=far_sums + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * stagings,
         spilled_bytes=2 * written * _spill(scratch + streamed + min(sums / blocks, scratch), machine)
         + reread * overflow(slices, machine.level2_bytes)
         + max(0, far_sums - HIDDEN_BYTES * steps * slots),
         filter_bytes=sums * shares,
-        memory_bytes=input_bytes * output_blocks * _fetched(schedule.input_block, input_blocks)
-        + output_bytes * input_blocks * _fetched(schedule.output_block, output_blocks),
+        memory_bytes=input_bytes * stagings * _fetched(schedule.input_block, input_blocks)
+        + output_bytes * input_blocks * stages * _fetched(schedule.output_block, output_blocks),
         tasks=shares * blocks,
         launches=2,
     )

@@ -115,15 +115,17 @@ def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, m
     second = kernel.gradient_prologue if isinstance(kernel, CorrelateGradient) else kernel.epilogue
     has_weight = not isinstance(kernel, Pool)
     # The schedule was priced with bare bodies; these are the operands and instructions that were fused in.
-    sizes, moved = field_bytes(convolution, batch), total_bytes(launch.arguments[has_weight:])
+    part = kernel.weight_gradient if isinstance(kernel, Correlate) else None
+    sizes, moved = field_bytes(convolution, batch), total_bytes(launch.arguments[has_weight + bool(part) :])
     bodies = list(zip((kernel.prologue, second), (size / FLOAT_BYTES for size in sizes), strict=True))
+    bodies += [(part.gradient_prologue, bodies[1][1])] if part else []
     work = work._replace(
         swept_bytes=max(0, moved - sum(sizes)),
         pointwise_vectors=work.pointwise_vectors + sum(_instructions(b) * numbers / lanes for b, numbers in bodies) / 2,
         converted_numbers=work.converted_numbers
         + sum(_gathered(body, WIDTH if convolution.planar else CHANNEL, 0) * numbers for body, numbers in bodies),
     )
-    weight = FLOAT_BYTES * convolution.weights * has_weight
+    weight = FLOAT_BYTES * convolution.weights * (has_weight + bool(part))
     return Demand(work, convolution_flops(convolution, batch, kernel.schedule), moved + weight)
 
 

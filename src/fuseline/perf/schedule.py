@@ -7,20 +7,21 @@ from math import prod
 from typing import NamedTuple
 
 from fuseline.cache import remembered
-from fuseline.ir.dead_taps import correlation_share, gradient_share, live_cells
+from fuseline.ir.dead_taps import live_cells
 from fuseline.ir.kernels import ROW_GROUP
 from fuseline.ir.layout import ceil_divide, round_up
 from fuseline.ir.terms import Shape
-from fuseline.ir.tiling import IS_WIDTH, LONGEST_DIRECT_REACH, Axis, Convolution, Cut, Schedule, cuts, winograd_tiles
+from fuseline.ir.tiling import IS_WIDTH, LONGEST_DIRECT_REACH, Axis, Convolution, Schedule, cuts, winograd_tiles
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
+from fuseline.perf.register_tiles import MOST_VECTORS, can_pair, correlate_rows, gradient_rows, most_rows
+from fuseline.perf.work import FLOAT_BYTES
 
 # A transform holds a line of a tile in registers, and the whole of it in the first-level cache.
 MOST_AXIS_POSITIONS, MOST_POSITIONS = 12, 256
 # How many tiles get the full search, after a first look at all of them.
 FINALISTS = 8
-MOST_VECTORS = 4
 MOST_PLANAR_CHANNELS, FEWEST_PLANAR_VECTORS = 10, 1.25
 # The real batch may be smaller than the planned one, so a box only takes several samples where one is this small.
 MOST_CELLS_TO_BATCH = 256
@@ -43,7 +44,6 @@ class Space:
         input_groups = ceil_divide(convolution.one_group.input_channels, ROW_GROUP)
         output_vectors = ceil_divide(convolution.one_group.output_channels, lanes)
         dense = not convolution.channelwise
-        can_pair = dense and not convolution.planar and lanes == 16 and convolution.one_group.input_channels % 2 == 0
         self.options = (
             _even_sizes(batch) if prod(self.cells[1:]) <= MOST_CELLS_TO_BATCH else (1,),
             *map(_even_sizes, self.cells[1:]),
@@ -51,7 +51,7 @@ class Space:
             _even_sizes(input_groups) if gradient and dense else (input_groups,),
             # A depthwise box is checked for flat windows in just one vector of channels.
             _even_sizes(output_vectors) if dense or max(tile) == 1 else (1,),
-            (False, True) if can_pair else (False,),
+            (False, True) if can_pair(convolution, 1, machine.target) else (False,),
         )
         """Box sizes along four axes, vectors, input block in row groups, output block in vectors, and pairing."""
         self._costs: dict[Shape, float] = {}
@@ -75,16 +75,12 @@ class Space:
             run = ceil_divide(box[-1], ceil_divide(box[-1], max(2, target.registers - self.cuts[-1].taps - 2)))
             block = output_vectors * target.lanes
             return Schedule(self.tile, (*box[:-1], round_up(box[-1], run)), (1, 1, 1, run), 1, block, block)
-        # Beside the sums: a register for each column, and some to broadcast into. LLVM loads several rows ahead, and
-        # spills if the sums take more than three quarters of all.
-        # For ARM it loads the next step's columns ahead too.
-        paired = bool(pairs) and vectors <= MOST_VECTORS // 2
-        beside = (vectors * (1 + paired) + 1) * (2 if target.name == "neon" else 1)
-        most_rows = min(target.registers - beside, target.registers * 3 // 4) // vectors
+        paired = bool(pairs) and can_pair(self.convolution, vectors, target)
+        most = most_rows(vectors, paired, target)
         if self.gradient:
-            rows = _gradient_rows(self.cuts, channels, most_rows, target.lanes, paired)
+            rows = gradient_rows(self.cuts, channels, most, target.lanes, paired)
         else:
-            rows = _correlate_rows(tuple(box), self._skipping, most_rows // (1 + paired))
+            rows = correlate_rows(tuple(box), self._skipping, most // (1 + paired))
             box = list(map(round_up, box, rows))
         input_block = min(input_groups * ROW_GROUP, channels)
         output_block = round_up(output_vectors, vectors) * target.lanes
@@ -172,6 +168,16 @@ def choose_schedule(
     return rank_schedules(convolution, batch, gradient, machine, winograd)[0].schedule
 
 
+def sharing_pays(correlation: Convolution, gradient: Convolution, batch: int, machine: Machine) -> bool:
+    """Whether one kernel for both of a layer's gradients beats one for each."""
+    # It needs room for the weights and for their sums.
+    if correlation.planar or 2 * FLOAT_BYTES * correlation.one_group.weights > machine.level2_bytes:
+        return False
+    problems = (correlation._replace(with_gradient=True), False), (correlation, False), (gradient, True)
+    both, *apart = (rank_schedules(each, batch, sums, machine, True)[0].seconds for each, sums in problems)
+    return both < sum(apart)
+
+
 def filling_vectors(convolution: Convolution, batch: int, gradient: bool, machine: Machine) -> Convolution:
     """The fastest form of one whose channels do not fill a vector: as it is, with groups merged, or planar."""
     groups, group, lanes = convolution.groups, convolution.one_group, machine.target.lanes
@@ -203,34 +209,3 @@ def _even_sizes(length: int) -> Shape:
     """Sizes that cut a length into nearly equal pieces, smallest first."""
     sizes = (size * 2**power for power in range(length.bit_length() + 1) for size in (1, 3))
     return tuple(sorted({ceil_divide(length, ceil_divide(length, size)) for size in sizes}))
-
-
-@lru_cache(maxsize=1 << 14)
-def _correlate_rows(box: Shape, skipping: tuple[Cut | None, ...], most: int) -> Shape:
-    """The part of a box that covers it in the fewest register tiles; of those the smallest, then the widest."""
-    choices = [
-        [rows for rows in range(1, min(size, most) + 1) if ceil_divide(size, ceil_divide(size, rows)) == rows]
-        for size in box
-    ]
-    fitting = (rows for rows in product(*choices) if prod(rows) <= most)
-
-    def tiles(rows: Shape) -> float:
-        shares = (correlation_share(axis, size) for axis, size in zip(skipping, rows[1:], strict=True) if axis)
-        return prod(map(ceil_divide, box, rows)) * prod(shares)
-
-    return min(fitting, key=lambda rows: (tiles(rows), prod(rows), rows))
-
-
-@lru_cache(maxsize=1 << 14)
-def _gradient_rows(axes: tuple[Cut, ...], channels: int, most: int, lanes: int, paired: bool) -> Shape:
-    """As above, over taps and input channels. The channels of one tile lie in one vector and one row group."""
-    taps, whole = [axis.taps for axis in axes], min(channels, ROW_GROUP)
-    lengths = range(2, whole + 1, 2) if paired else range(1, whole + 1)
-    runs = [run for run in lengths if whole % run == 0 and (channels <= lanes or lanes % run == 0)]
-    choices = [[rows for rows in range(1, size + 1) if size % rows == 0] for size in taps]
-    fitting = (rows for rows in product(*choices, runs) if prod(rows) <= most)
-
-    def tiles(rows: Shape) -> float:
-        return prod(map(ceil_divide, (*taps, channels), rows)) * prod(map(gradient_share, axes, rows, IS_WIDTH))
-
-    return min(fitting, key=lambda rows: (tiles(rows), prod(rows), rows))

@@ -1,6 +1,6 @@
 """Turns groups into instructions: describes each kernel, and chooses its schedule."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from math import prod
 
@@ -45,12 +45,14 @@ from fuseline.ir.terms import (
 )
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
+from fuseline.perf.register_tiles import gradient_beside
 from fuseline.perf.remapping import choose_remap_box
-from fuseline.perf.schedule import Scheduler
+from fuseline.perf.schedule import Scheduler, sharing_pays
 from fuseline.plan.bodies import BodyWriter, Partial, Signature
 from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import Group
 from fuseline.plan.layout import Layout, longest_step
+from fuseline.plan.sharing import Partner, find_partners
 from fuseline.plan.sweeps import Walk
 
 # A convolution's result passes the caches by if it would take more of the last one than this. Its operands and
@@ -68,7 +70,8 @@ def write_instructions(
     numbers: Iterator[int],
 ) -> tuple[tuple[Instruction, ...], tuple[Instruction, ...]]:
     """Forward's and backward's. `numbers` are for packed weights and the parts of sums."""
-    writer = _Writer(Expressions(graph, stored), layout, machine, scheduler, numbers)
+    expressions = Expressions(graph, stored)
+    writer = _Writer(expressions, layout, machine, scheduler, numbers, find_partners(groups, expressions))
     for group in groups:
         writer.write(group)
     return tuple(writer.instructions[False]), tuple(writer.instructions[True])
@@ -78,7 +81,13 @@ class _Writer:
     """Takes groups in the order in which they run."""
 
     def __init__(
-        self, expressions: Expressions, layout: Layout, machine: Machine, scheduler: Scheduler, numbers: Iterator[int]
+        self,
+        expressions: Expressions,
+        layout: Layout,
+        machine: Machine,
+        scheduler: Scheduler,
+        numbers: Iterator[int],
+        partners: Mapping[Group, Partner],
     ) -> None:
         self.graph, self.expressions, self.machine, self.scheduler = expressions.graph, expressions, machine, scheduler
         self.instructions: dict[bool, list[Instruction]] = {False: [], True: []}
@@ -87,6 +96,7 @@ class _Writer:
         self._placements, self._walks, self._numbers = layout.placements, layout.walks, numbers
         self._forms, self._batch = layout.forms, self.graph.typical_batch
         self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
+        self._partners, self._taken_over = partners, set[Group]()
 
     def write(self, group: Group) -> None:
         self._backward, self._origins = group.backward, self._origins_of(group)
@@ -104,8 +114,8 @@ class _Writer:
                 self._merge(group.anchor, operation)
             case Convolve() as operation:
                 self._correlate(group, group.anchor, operation)
-            case WeightGradient(window):
-                self._weight_gradient(group.anchor, window)
+            case WeightGradient() if group not in self._taken_over:
+                self._weight_gradient(group.anchor)
             case MaxPool() | MaxPoolGradient():
                 self._pool(group, group.anchor)
             case Resample() | ReduceChannels() as operation:
@@ -171,43 +181,61 @@ class _Writer:
         self._launch(kernel, _signature(parts, *results), results, node.inputs[0].shape[BATCH])
 
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
-        (x, weight), result = node.inputs, node.output
-        batch, (tiled, steps) = x.shape[BATCH], self._tiled(node, self._beside(group))
+        (x, weight), result, partner = node.inputs, node.output, self._partner(group, node, operation.window)
+        batch, (tiled, steps) = x.shape[BATCH], self._tiled(node, self._beside(group), bool(partner))
         convolution, schedule = tiled.convolution, tiled.schedule
 
         filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
-        first, second, *taps = placement.strides
-        access = Access(0, placement.strides)
-        if operation.transposed:
-            last = sum((size - 1) * stride for size, stride in zip(operation.window.kernel, taps, strict=True))
-            channels = (first, second) if convolution.channelwise else (second, first)
-            access = Access(0, (*channels, *(-stride for stride in taps)), last)
-        group_stride = first * weight.shape[0] // tiled.filters.weight_shape[0]
-        pack = Pack(tiled.filters, _from_live_taps(access, tiled), group_stride)
+        pack = Pack(tiled.filters, *_weight_access(0, placement.strides, weight.shape, tiled, operation.transposed))
         self._launch(pack, _signature(placement.buffer, filters), [filters], 1)
 
-        signature = _signature(filters)
+        sums = [self._sums(tiled, batch)] if partner else []
+        signature = _signature(filters, *sums)
         streams = planned_bytes(result, self._batch) > self.machine.level3_bytes * CACHED_SHARE
         writer = BodyWriter(self.expressions, self._placements, signature, streams=streams)
         prologue, walk = self._prologue(x, signature, steps), Walk(result.shape, False, CHANNEL)
         epilogue, written = self._epilogue(group, writer, walk, schedule.box[0], tiled.boxes_per_sample)
-        self._launch(Correlate(convolution, schedule, tiled.lanes, prologue, epilogue), signature, written, batch)
+        kernel = Correlate(convolution, schedule, tiled.lanes, prologue, epilogue)
+        if not partner:
+            self._launch(kernel, signature, written, batch)
+            return
+        self._taken_over.add(partner.group)
+        self._origins = tuple(dict.fromkeys((*self._origins, *self._origins_of(partner.group))))
+        beside, other = (
+            gradient_beside(convolution, schedule, self.machine.target),
+            self._prologue(partner.other, signature),
+        )
+        part = CorrelateGradient(convolution, beside, tiled.lanes, prologue, other, argument=1)
+        self._launch(replace(kernel, weight_gradient=part), signature, [*written, *sums], batch, sums[0].shape[0])
+        self._unpack(sums[0], partner.group.results[0], tiled, operation.transposed)
 
-    def _weight_gradient(self, node: Node, window: Window) -> None:
+    def _partner(self, group: Group, node: Node, window: Window) -> Partner | None:
+        if (partner := self._partners.get(group)) is None or partner.group.anchor is None:
+            return None
+        own, theirs = (self._forms[each].convolution for each in (node, partner.group.anchor))
+        # Unpacking a flipped weight cannot fill in the zeros of dead taps.
+        has_all_taps = tuple(axis.taps for axis in own.axes) == window.kernel
+        batch = planned(node.output.shape, self._batch)[BATCH]
+        return partner if has_all_taps and sharing_pays(own, theirs, batch, self.machine) else None
+
+    def _weight_gradient(self, node: Node) -> None:
         x, gradient = node.inputs
         batch, (tiled, steps) = x.shape[BATCH], self._tiled(node, self.expressions.reading(gradient).leaves)
-        convolution, schedule = tiled.convolution, tiled.schedule
-        shares = gradient_shares(tiled.boxes(batch), tiled.input_blocks * tiled.output_blocks, self.machine.threads)
-        sums = self._buffer((shares, tiled.filters.elements))
-        signature = _signature(sums)
+        signature = _signature(sums := self._sums(tiled, batch))
         prologues = self._prologue(x, signature, steps), self._prologue(gradient, signature)
-        self._launch(
-            CorrelateGradient(convolution, schedule, tiled.lanes, *prologues), signature, [sums], batch, shares
-        )
-        placement = self._placements[node.output]
-        access = _from_live_taps(Access(1, placement.strides), tiled)
-        unpack = Unpack(tiled.filters, access, placement.strides[0] * tiled.filters.weight_shape[1], window.kernel)
-        self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], shares)
+        kernel = CorrelateGradient(tiled.convolution, tiled.schedule, tiled.lanes, *prologues)
+        self._launch(kernel, signature, [sums], batch, sums.shape[0])
+        self._unpack(sums, node.output, tiled, transposed=False)
+
+    def _sums(self, tiled: Tiled, batch: int) -> Value:
+        shares = gradient_shares(tiled.convolution, batch, tiled.schedule, self.machine.threads)
+        return self._buffer((shares, tiled.filters.elements))
+
+    def _unpack(self, sums: Value, gradient: Value, tiled: Tiled, transposed: bool) -> None:
+        placement = self._placements[gradient]
+        access = _weight_access(1, placement.strides, gradient.shape, tiled, transposed)
+        unpack = Unpack(tiled.filters, *access, gradient.shape[DEPTH:])
+        self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], sums.shape[0])
 
     def _pool(self, group: Group, node: Node) -> None:
         x, result, gradient = node.inputs[0], node.outputs[0], isinstance(node.operation, MaxPoolGradient)
@@ -246,11 +274,13 @@ class _Writer:
         """What its epilogue reads and writes."""
         return [*group.results, *(leaf for value in group.stores for leaf in self.expressions.computing(value).leaves)]
 
-    def _tiled(self, node: Node, others: Iterable[Value]) -> tuple[Tiled, Shape]:
+    def _tiled(self, node: Node, others: Iterable[Value], with_gradient: bool = False) -> tuple[Tiled, Shape]:
         """With the steps of its `Form`. `others` are the fields on the side of its outputs."""
         convolution, steps = self._forms[node]
         step = longest_step(self._placements[field] for field in others if field in self._placements)
-        convolution = convolution._replace(steps_in_planes=(convolution.steps_in_planes[0], step))
+        convolution = convolution._replace(
+            steps_in_planes=(convolution.steps_in_planes[0], step), with_gradient=with_gradient
+        )
         batch, gradient = planned(node.inputs[0].shape, self._batch)[BATCH], isinstance(node.operation, WeightGradient)
         schedule = self.scheduler(convolution, batch, gradient, self.machine)
         return Tiled(convolution, schedule, self.machine.target.lanes), steps
@@ -270,9 +300,16 @@ class _Writer:
         self.instructions[self._backward].append(launch)
 
 
-def _from_live_taps(weight: Access, tiled: Tiled) -> Access:
-    pairs = zip(tiled.convolution.axes, weight.strides[DEPTH:], strict=True)
-    return weight._replace(offset=weight.offset + sum(axis.dropped * stride for axis, stride in pairs))
+def _weight_access(argument: int, strides: Shape, shape: Shape, tiled: Tiled, transposed: bool) -> tuple[Access, int]:
+    """From the first live tap, as `Pack` and `Unpack` have it. With the stride between groups."""
+    (first, second, *taps), offset = strides, 0
+    group_stride = first * shape[0] // tiled.filters.weight_shape[0]
+    if transposed:
+        offset = sum((size - 1) * stride for size, stride in zip(shape[DEPTH:], taps, strict=True))
+        first, second = (first, second) if tiled.convolution.channelwise else (second, first)
+        taps = [-stride for stride in taps]
+    offset += sum(axis.dropped * stride for axis, stride in zip(tiled.convolution.axes, taps, strict=True))
+    return Access(argument, (first, second, *taps), offset), group_stride
 
 
 def _signature(*buffers: Value) -> Signature:

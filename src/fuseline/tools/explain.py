@@ -112,7 +112,8 @@ def _with_weights_packed(instructions: list[Instruction], times: list[float]) ->
     for index, (instruction, kind) in enumerate(zip(instructions, kinds, strict=True)):
         if kind not in (Pack, Unpack):
             packs = index > 0 and kinds[index - 1] is Pack
-            yield instruction, sum(times[index - packs : index + 1 + (kind is CorrelateGradient)])
+            unpacks = kinds[index + 1 : index + 2] == [Unpack]
+            yield instruction, sum(times[index - packs : index + 1 + unpacks])
 
 
 def _kernel_report(launch: Launch, measured: float, options: Options, ceilings: Ceilings) -> KernelReport:

@@ -11,6 +11,7 @@ KINDS = {
     "convolution": "#2a6fbb",
     "input gradient": "#2f9e8f",
     "weight gradient": "#8a5cc2",
+    "input and weight gradient": "#b5558f",
     "sweep or merge": "#e0952b",
     "fallbacks": "#cf4b4b",
     "not captured": "#8b9099",
@@ -57,7 +58,7 @@ def render_page(report: dict[str, Any], whole: bool) -> str:
 
 
 def _kind(name: str) -> str:
-    return next((kind for kind in KINDS if name.endswith(kind)), "sweep or merge")
+    return max(filter(name.endswith, KINDS), key=len, default="sweep or merge")
 
 
 def _roofline(report: dict[str, Any], kernels: list[dict[str, Any]]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from fuseline.ir.kernels import (
     Remap,
     Sweep,
     Unpack,
+    weight_gradient_in,
 )
 from fuseline.ir.layout import reach
 from fuseline.ir.program import Launch
@@ -63,6 +64,8 @@ class Replay:
     def pairs(self, launch: Launch, tensors: Mapping[Value, Tensor]) -> Iterator[Pair]:
         """Call it after each launch in turn."""
         kernel, memory = launch.kernel, [_flat(tensors[value]) for value in launch.arguments]
+        if part := weight_gradient_in(kernel):
+            self._plain[launch.arguments[part.argument]] = self._weight_gradient(part, memory, launch.batch)
         match kernel:
             case Sweep():
                 yield from self._results(kernel.body, memory, launch.batch, kernel.extent, None)
@@ -76,14 +79,6 @@ class Replay:
                 x = self._operand(kernel.prologue, memory, launch.batch, [a.inputs for a in kernel.convolution.axes])
                 result = _correlate(x, self._plain[launch.arguments[0]].double(), kernel.convolution).float()
                 yield from self._results(kernel.epilogue, memory, launch.batch, result.shape[2:], result)
-            case CorrelateGradient():
-                axes = kernel.convolution.axes
-                x = self._operand(kernel.prologue, memory, launch.batch, [axis.inputs for axis in axes])
-                gradient = self._operand(kernel.gradient_prologue, memory, launch.batch, [a.outputs for a in axes])
-                shape = (kernel.convolution.output_channels, *kernel.filters.weight_shape[2:])
-                padded = _padded(x, kernel.convolution)
-                geometry = _geometry(kernel.convolution)
-                self._plain[launch.arguments[0]] = conv3d_weight(padded, shape, gradient, **geometry)
             case Attend():
                 yield from _attended(kernel, memory)
             case Pool():
@@ -92,6 +87,13 @@ class Replay:
                 extent = [m.inputs if m else size for m, size in zip(kernel.maps, kernel.extent, strict=True)]
                 result = _remapped(kernel, self._operand(kernel.prologue, memory, launch.batch, extent)).float()
                 yield from self._results(kernel.epilogue, memory, launch.batch, kernel.extent, result)
+
+    def _weight_gradient(self, kernel: CorrelateGradient, memory: list[Tensor], batch: int) -> Tensor:
+        convolution, axes = kernel.convolution, kernel.convolution.axes
+        x = self._operand(kernel.prologue, memory, batch, [axis.inputs for axis in axes])
+        gradient = self._operand(kernel.gradient_prologue, memory, batch, [axis.outputs for axis in axes])
+        shape = (convolution.output_channels, *kernel.filters.weight_shape[2:])
+        return conv3d_weight(_padded(x, convolution), shape, gradient, **_geometry(convolution))  # type: ignore[no-any-return]
 
     def _pooled(self, kernel: Pool, memory: list[Tensor], batch: int) -> Iterator[Pair]:
         convolution, extent = kernel.convolution, [axis.inputs for axis in kernel.convolution.axes]

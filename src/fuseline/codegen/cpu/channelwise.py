@@ -6,14 +6,13 @@ a *run* of cells along the width, whose results stay in registers. Depth and hei
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
 from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, Variable, dot, unravel
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
-from fuseline.codegen.cpu.flat_windows import FlatWindows
 from fuseline.codegen.cpu.lookahead import Lookahead
 from fuseline.codegen.cpu.staging import (
     Channels,
@@ -27,12 +26,13 @@ from fuseline.codegen.cpu.staging import (
     locate_box,
     make_sides,
     next_box_of_share,
+    parts_of,
 )
-from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Pool, Tiled
 from fuseline.ir.layout import ceil_divide, dense_strides
+from fuseline.ir.terms import Shape
 
 # Sums of a weight gradient that stay in registers on every target.
 MOST_SUMS = 13
@@ -97,12 +97,11 @@ def _each_run(task: Task, kernel: Tiled, place: Place, channels: Channels, emit:
             emit(_Run(task, kernel, place, position, channel, cell, phases, width_phase))
 
 
-def _locate(task: Task, kernel: Tiled, index: Index) -> tuple[Place, Channels, Parts]:
+def _locate(task: Task, kernel: Tiled, index: Index) -> tuple[Place, Channels]:
     """Neighbouring tasks take the same voxels, whose cache lines the prefetchers have brought along."""
     box, block = unravel(index, [kernel.output_blocks])
     place, channels = locate_box(task, kernel, box), kernel.convolution.output_channels
-    parts = Parts(place.number, kernel.boxes_per_sample, kernel.schedule.box[0], channels)
-    return place, channel_block(task, block, kernel.schedule.output_block, channels), parts
+    return place, channel_block(task, block, kernel.schedule.output_block, channels)
 
 
 def _slots(side: Side, offset: Index, position: Index) -> Register:
@@ -116,18 +115,30 @@ def _weight_offset(kernel: Tiled, channel: Index, position: Index, taps: list[In
 
 def generate_depthwise(task: Task, kernel: Correlate) -> None:
     inputs, outputs = make_sides(task, kernel, gradient=False)
-    place, channels, parts = _locate(task, kernel, task.index)
-    weights = task.argument(0)
-    following, its_channels, _ = _locate(task, kernel, task.index + 1)
+    place, channels = _locate(task, kernel, task.index)
     upcoming = [
         outputs.upcoming(kernel.epilogue, place, channels),
-        inputs.upcoming(kernel.prologue, following, its_channels, task.takes_next()),
+        inputs.upcoming(kernel.prologue, *_locate(task, kernel, task.index + 1), task.takes_next()),
     ]
-    runs = math.prod(map(ceil_divide, kernel.schedule.box, kernel.schedule.rows))
-    turns = runs * ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(kernel.filters.taps[:-1])
-    lookahead = Lookahead(task, kernel, upcoming, turns)
+    lookahead = Lookahead(task, kernel, upcoming, _convolution_turns(kernel))
+    inputs.load(kernel.prologue, place, channels)
+    with equal_where_flat(kernel, inputs, outputs, place, channels):
+        inputs.transform(input_matrices(kernel), place, channels, to_slots=True)
+        _convolve(kernel, inputs, outputs, place, channels, lookahead)
+    outputs.run(kernel.epilogue, place, channels, parts_of(kernel, place))
 
-    def convolve(run: _Run) -> None:
+
+def _convolution_turns(kernel: Correlate) -> int:
+    runs = math.prod(map(ceil_divide, kernel.schedule.box, kernel.schedule.rows))
+    return runs * ceil_divide(kernel.schedule.output_block, kernel.lanes) * math.prod(kernel.filters.taps[:-1])
+
+
+def _convolve(
+    kernel: Correlate, inputs: Side, outputs: Side, place: Place, channels: Channels, lookahead: Lookahead
+) -> None:
+    task, weights = inputs.task, inputs.task.argument(0)
+
+    def emit(run: _Run) -> None:
         sums = run.variables(0)
         with run.taps() as row:
             lookahead.take_turn()
@@ -138,59 +149,80 @@ def generate_depthwise(task: Task, kernel: Correlate) -> None:
                     total.set(task.multiply_add(meets(inputs, cell), weight, total.get()))
         run.store(outputs, sums)
 
-    inputs.load(kernel.prologue, place, channels)
-    if inputs.transformed:
-        windows = FlatWindows(task, inputs, outputs, place, task.lanes, channels.count)
-        own = task.offset(weights, _weight_offset(kernel, channels.start, 0, [0, 0, 0]))
-        with equal_where_flat(task, kernel, windows, own, channels):
-            inputs.transform(input_matrices(kernel), place, channels, to_slots=True)
-            _each_run(task, kernel, place, channels, convolve)
-            outputs.transform(output_matrices(kernel), place, channels, to_slots=False)
-    else:
-        _each_run(task, kernel, place, channels, convolve)
-    outputs.run(kernel.epilogue, place, channels, parts)
+    _each_run(task, kernel, place, channels, emit)
+    outputs.transform(output_matrices(kernel), place, channels, to_slots=False)
 
 
-def generate_depthwise_gradient(task: Task, kernel: CorrelateGradient) -> None:
+def generate_depthwise_gradient(task: Task, kernel: CorrelateGradient, whole: Correlate | None) -> None:
+    """`whole` is the correlation that it is a part of, if any."""
     inputs, outputs = make_sides(task, kernel, gradient=True)
     share, block = unravel(task.index, [kernel.output_blocks])
     channels = channel_block(task, block, kernel.schedule.output_block, kernel.convolution.output_channels)
-    sums, taps = task.offset(task.argument(0), share * kernel.filters.elements), kernel.filters.direct_taps
-    strides = [s * axis.axis.dilation for s, axis in zip(inputs.slot_layout.strides[1:], kernel.cuts, strict=True)]
-    fitting = (sizes for sizes in product(*map(_divisors, taps)) if math.prod(sizes) <= MOST_SUMS)
-    together, run = max(fitting, key=lambda sizes: (sizes[-1], math.prod(sizes))), kernel.schedule.rows[-1]
+    sums, run = task.offset(task.argument(kernel.argument), share * kernel.filters.elements), kernel.schedule.rows[-1]
+    passes = math.prod(kernel.filters.direct_taps) // math.prod(_taps_together(kernel))
+    turns = passes * ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(kernel.schedule.box) // run
     with each_box_of_share(task, kernel, share) as (number, has_sums):
         # Whole runs are staged, with zeros for what lies beyond the field.
         place = locate_box(task, kernel, number)
-        place = replace(place, cells=[*place.cells[:-1], length := (place.cells[-1] + (run - 1)) // run * run])
+        place = replace(place, cells=[*place.cells[:-1], (place.cells[-1] + (run - 1)) // run * run])
         inputs.load(kernel.prologue, place, channels)
-        inputs.transform(input_matrices(kernel), place, channels, to_slots=True)
-        outputs.load(kernel.gradient_prologue, place, channels)
-        outputs.transform(gradient_matrices(kernel), place, channels, to_slots=True)
-        upcoming = next_box_of_share(task, kernel, number, (inputs, channels), (outputs, channels))
-        passes = ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(taps) // math.prod(together)
-        lookahead = Lookahead(task, kernel, upcoming, passes * math.prod(kernel.schedule.box) // run)
+        with equal_where_flat(whole, inputs, outputs, place, channels) if whole else nullcontext():
+            inputs.transform(input_matrices(kernel), place, channels, to_slots=True)
+            outputs.load(kernel.gradient_prologue, place, channels)
+            outputs.transform(gradient_matrices(kernel), place, channels, to_slots=True)
+            upcoming = [outputs.upcoming(whole.epilogue, place, channels)] if whole else []
+            upcoming += next_box_of_share(task, kernel, number, (inputs, channels), (outputs, channels))
+            lookahead = Lookahead(task, kernel, upcoming, turns + (_convolution_turns(whole) if whole else 0))
+            _sum_runs(kernel, inputs, outputs, place, channels, sums, has_sums, lookahead)
+            if whole:
+                _convolve(whole, inputs, outputs, place, channels, lookahead)
+        if whole:
+            outputs.run(whole.epilogue, place, channels, parts_of(whole, place))
+
+
+def _taps_together(kernel: CorrelateGradient) -> Shape:
+    choices = [_divisors(axis.taps) if axis.phases == 1 else (1, axis.taps) for axis in kernel.cuts]
+    fitting = (sizes for sizes in product(*choices) if math.prod(sizes) <= MOST_SUMS)
+    return max(fitting, key=lambda sizes: (sizes[-1], math.prod(sizes)))
+
+
+def _sum_runs(
+    kernel: CorrelateGradient,
+    inputs: Side,
+    outputs: Side,
+    place: Place,
+    channels: Channels,
+    sums: Register,
+    has_sums: Register,
+    lookahead: Lookahead,
+) -> None:
+    task, together, run = inputs.task, _taps_together(kernel), kernel.schedule.rows[-1]
+    with (
+        task.loop(0, math.prod(kernel.filters.points)) as position,
+        task.loop(0, channels.count, task.lanes) as channel,
+        task.loops(kernel.filters.direct_taps, together) as first,
+    ):
+        totals = {tap: task.variable(task.vector, 0) for tap in product(*map(range, together))}
         with (
-            task.loop(0, math.prod(kernel.filters.points)) as position,
-            task.loop(0, channels.count, task.lanes) as channel,
-            task.loops(taps, together) as first,
+            each_live_row(task, kernel, place, first, together) as (row, *_),
+            task.loop(0, place.cells[-1], run) as start,
         ):
-            totals = {tap: task.variable(task.vector, 0) for tap in product(*map(range, together))}
-            with each_live_row(task, kernel, place, first, together) as (row, *_), task.loop(0, length, run) as start:
-                lookahead.take_turn()
-                left = dot([*row, start], inputs.cell_strides) + dot(first, strides) + channel
-                right = dot([*row, start], outputs.cell_strides) + channel
-                # Neighbouring cells share their loads.
-                source, gradient = (
-                    _loads(task, _slots(inputs, left, position)),
-                    _loads(task, _slots(outputs, right, position)),
+            lookahead.take_turn()
+            # Neighbouring cells share their loads.
+            loads = {
+                side: _loads(
+                    task, _slots(side, dot([*row, start], side.cell_strides) + side.met_by(first) + channel, position)
                 )
-                for cell, (tap, total) in product(range(run), totals.items()):
-                    met = source(cell * inputs.cell_strides[-1] + dot(tap, strides))
-                    total.set(task.multiply_add(met, gradient(cell * outputs.cell_strides[-1]), total.get()))
-            corner = task.offset(sums, _weight_offset(kernel, channels.start + channel, position, first))
-            places = (task.offset(corner, _weight_offset(kernel, 0, 0, [*tap])) for tap in totals)
-            add_to_share(task, [(total.get(), at) for total, at in zip(totals.values(), places, strict=True)], has_sums)
+                for side in (inputs, outputs)
+            }
+            for cell, (tap, total) in product(range(run), totals.items()):
+                source, gradient = (
+                    load(cell * side.cell_strides[-1] + side.apart(tap)) for side, load in loads.items()
+                )
+                total.set(task.multiply_add(source, gradient, total.get()))
+        corner = task.offset(sums, _weight_offset(kernel, channels.start + channel, position, first))
+        places = (task.offset(corner, _weight_offset(kernel, 0, 0, [*tap])) for tap in totals)
+        add_to_share(task, [(total.get(), at) for total, at in zip(totals.values(), places, strict=True)], has_sums)
 
 
 def _loads(task: Task, pointer: Register) -> Callable[[Index], Register]:
@@ -205,7 +237,7 @@ def _divisors(number: int) -> list[int]:
 def generate_pool(task: Task, kernel: Pool) -> None:
     inputs, outputs = make_sides(task, kernel, gradient=False)
     winners = Side(task, kernel, inputs=kernel.gradient).with_own_memory()
-    place, channels, parts = _locate(task, kernel, task.index)
+    place, channels = _locate(task, kernel, task.index)
     tap_strides = dense_strides(kernel.filters.taps)
 
     def as_winner(tap: Index) -> Register:
@@ -246,7 +278,7 @@ def generate_pool(task: Task, kernel: Pool) -> None:
     if kernel.gradient:
         winners.load(kernel.winners, place, channels)
     _each_run(task, kernel, place, channels, route_gradient if kernel.gradient else find_largest)
-    outputs.run(kernel.epilogue, place, channels, parts)
+    outputs.run(kernel.epilogue, place, channels, parts_of(kernel, place))
     if not kernel.gradient:
         winners.run(kernel.winners, place, channels)
 

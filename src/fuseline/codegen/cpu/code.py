@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain, count, zip_longest
+from itertools import chain, count, pairwise, zip_longest
 
 import numpy
 
@@ -205,8 +205,9 @@ class Code:
         return look_up
 
     def pick(self, numbers: Sequence[int], index: Index) -> Index:
-        """One of these numbers, with no table if they are all the same."""
-        return numbers[0] if len(set(numbers)) == 1 else self.table(INDEX, numbers)(index)
+        """One of these numbers, with no table if they are evenly spaced."""
+        steps = {second - first for first, second in pairwise(numbers)}
+        return self.table(INDEX, numbers)(index) if len(steps) > 1 else dot([index], [*steps] or [0]) + numbers[0]
 
     def arithmetic(self, name: str, left: Register, right: Register | float) -> Register:
         # No fast-math flags: NaNs stay NaNs, and a value that two kernels compute has the same bits in both.

@@ -5,12 +5,13 @@ position of the transformed tile. Direct axes keep their taps inside that produc
 is the case with one position and no transforms.
 """
 
+from contextlib import nullcontext
+from itertools import product
 from math import prod
 
 from fuseline.codegen.cpu.code import Register, dot, unravel
 from fuseline.codegen.cpu.coming_weights import ComingWeights
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
-from fuseline.codegen.cpu.flat_windows import FlatWindows
 from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
 from fuseline.codegen.cpu.product import RegisterTile, TileOfPairedRows, TileOfPairedTerms, grid_offsets
 from fuseline.codegen.cpu.staging import (
@@ -25,8 +26,8 @@ from fuseline.codegen.cpu.staging import (
     locate_box,
     make_sides,
     next_box_of_share,
+    parts_of,
 )
-from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
 from fuseline.ir.kernels import Correlate, CorrelateGradient
@@ -37,7 +38,7 @@ UNROLL = 4
 
 
 def generate_correlate(task: Task, kernel: Correlate) -> None:
-    convolution, schedule = kernel.convolution, kernel.schedule
+    schedule = kernel.schedule
     inputs, outputs = make_sides(task, kernel, gradient=False)
     # Neighbouring tasks share a block of weights, which is what a large layer cannot keep in cache.
     boxes = task.tasks // kernel.output_blocks
@@ -55,20 +56,17 @@ def generate_correlate(task: Task, kernel: Correlate) -> None:
             kernel.prologue, locate_box(task, kernel, (task.index + 1) % boxes), sources, task.takes_next()
         ),
     ]
-    tiles = prod(map(ceil_divide, schedule.box, schedule.rows)) * ceil_divide(schedule.output_block, filters.columns)
-    turns = tiles * prod(filters.direct_taps) * ceil_divide(filters.input_channels, task.lanes)
-    lookahead = Lookahead(task, kernel, upcoming, turns)
-    if inputs.transformed:
-        windows = FlatWindows(task, inputs, outputs, place, filters.input_channels)
-        weights = task.offset(task.argument(0), results.column_tile(filters, 0) * filters.strides[0])
-        with equal_where_flat(task, kernel, windows, weights, results):
-            inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
-            _correlate(task, kernel, inputs, outputs, place, results, lookahead)
-            outputs.transform(output_matrices(kernel), place, results, to_slots=False)
-    else:
+    lookahead = Lookahead(task, kernel, upcoming, _correlation_turns(kernel))
+    with equal_where_flat(kernel, inputs, outputs, place, results):
+        inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
         _correlate(task, kernel, inputs, outputs, place, results, lookahead)
-    parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
-    outputs.run(kernel.epilogue, place, results, parts)
+    outputs.run(kernel.epilogue, place, results, parts_of(kernel, place))
+
+
+def _correlation_turns(kernel: Correlate) -> int:
+    schedule, filters = kernel.schedule, kernel.filters
+    tiles = prod(map(ceil_divide, schedule.box, schedule.rows)) * ceil_divide(schedule.output_block, filters.columns)
+    return tiles * prod(filters.direct_taps) * ceil_divide(filters.input_channels, kernel.lanes)
 
 
 def _correlate(
@@ -105,6 +103,7 @@ def _correlate(
             rows = grid_offsets(schedule.rows, outputs.cell_strides)
             for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
                 task.store(value, address)
+    outputs.transform(output_matrices(kernel), place, results, to_slots=False)
 
 
 def _looped_axes(kernel: Correlate) -> int:
@@ -138,25 +137,32 @@ def _sum_channels(
                 coming.keep_up_with(unroll * columns)
 
 
-def generate_gradient(task: Task, kernel: CorrelateGradient) -> None:
+def generate_gradient(task: Task, kernel: CorrelateGradient, whole: Correlate | None) -> None:
+    """`whole` is the correlation that it is a part of, if any."""
     filters, schedule = kernel.filters, kernel.schedule
     inputs, outputs = make_sides(task, kernel, gradient=True)
     share, input_block, output_block = unravel(task.index, [kernel.input_blocks, kernel.output_blocks])
     results = channel_block(task, output_block, schedule.output_block, filters.output_channels, filters.groups)
     input_block = results.group * kernel.input_blocks + input_block
     sources = channel_block(task, input_block, schedule.input_block, filters.input_channels, filters.groups)
-    sums = task.offset(task.argument(0), share * filters.elements)
+    sums = task.offset(task.argument(kernel.argument), share * filters.elements)
+    tiles = prod(map(ceil_divide, (*filters.direct_taps, schedule.input_block), schedule.rows))
+    turns = tiles * ceil_divide(schedule.output_block, filters.columns) * turns_in(schedule.box)
     with each_box_of_share(task, kernel, share) as (number, has_sums):
         place = locate_box(task, kernel, number)
         inputs.load(kernel.prologue, place, sources)
-        inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
-        outputs.load(kernel.gradient_prologue, place, results)
-        outputs.transform(gradient_matrices(kernel), place, results, to_slots=True)
-        upcoming = next_box_of_share(task, kernel, number, (inputs, sources), (outputs, results))
-        tiles = prod(map(ceil_divide, (*filters.direct_taps, schedule.input_block), schedule.rows))
-        tiles *= ceil_divide(schedule.output_block, filters.columns)
-        lookahead = Lookahead(task, kernel, upcoming, tiles * turns_in(schedule.box))
-        _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums, lookahead)
+        with equal_where_flat(whole, inputs, outputs, place, results) if whole else nullcontext():
+            inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
+            outputs.load(kernel.gradient_prologue, place, results)
+            outputs.transform(gradient_matrices(kernel), place, results, to_slots=True)
+            upcoming = [outputs.upcoming(whole.epilogue, place, results)] if whole else []
+            upcoming += next_box_of_share(task, kernel, number, (inputs, sources), (outputs, results))
+            lookahead = Lookahead(task, kernel, upcoming, turns + (_correlation_turns(whole) if whole else 0))
+            _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums, lookahead)
+            if whole:
+                _correlate(task, whole, inputs, outputs, place, results, lookahead)
+        if whole:
+            outputs.run(whole.epilogue, place, results, parts_of(whole, place))
 
 
 def _sum_cells(
@@ -173,19 +179,16 @@ def _sum_cells(
 ) -> None:
     schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
     tile_stride, position_stride, *row_strides, _ = filters.strides
-    source_strides = [
-        s * axis.axis.dilation for s, axis in zip(inputs.slot_layout.strides[1:], kernel.cuts, strict=True)
-    ]
     source_vector, result_vector = inputs.slot_layout.vector_stride, outputs.slot_layout.vector_stride
     with (
         task.loop(0, prod(filters.points)) as position,
         task.loop(0, results.count, filters.columns) as column,
         task.loops([*filters.direct_taps, sources.count], schedule.rows) as (*taps, channel),
     ):
-        source = position * lanes + dot(taps, source_strides) + channel // lanes * source_vector + channel % lanes
+        source = position * lanes + inputs.met_by(taps) + channel // lanes * source_vector + channel % lanes
         left = task.offset(inputs.slots, source)
-        right = task.offset(outputs.slots, position * lanes + column // lanes * result_vector)
-        rows = grid_offsets(schedule.rows, [*source_strides, 1])
+        right = task.offset(outputs.slots, position * lanes + outputs.met_by(taps) + column // lanes * result_vector)
+        rows = [inputs.apart(tap) + row for *tap, row in product(*map(range, schedule.rows))]
         kind = TileOfPairedRows if schedule.paired else RegisterTile
         tile = kind(task, rows, grid_offsets([schedule.vectors], [result_vector]))
         corner = results.column_tile(filters, column) * tile_stride + position * position_stride

@@ -6,7 +6,7 @@ which depends on nothing else in its tile or box. All other outputs keep their b
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from fractions import Fraction
 from itertools import accumulate, chain, product
 from math import prod
@@ -14,7 +14,7 @@ from math import prod
 from fuseline.codegen.cpu.code import FLOAT, INDEX, POINTER, Index, Register, dot
 from fuseline.codegen.cpu.flat_windows import FlatWindows
 from fuseline.codegen.cpu.product import RegisterTile, grid_offsets
-from fuseline.codegen.cpu.staging import Channels
+from fuseline.codegen.cpu.staging import Channels, Place, Side
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import sum_of_taps
 from fuseline.ir.kernels import Correlate
@@ -26,13 +26,18 @@ MOST_TRIES = 16
 
 
 @contextmanager
-def equal_where_flat(
-    task: Task, kernel: Correlate, windows: FlatWindows, weights: Register, results: Channels
-) -> Iterator[None]:
-    """Encloses the code from staged inputs to outputs, which overwrites the inputs. A wholly flat box skips it.
+def equal_where_flat(kernel: Correlate, inputs: Side, outputs: Side, place: Place, results: Channels) -> Iterator[None]:
+    """Encloses the code from staged inputs to outputs, which overwrites the inputs.
 
-    `weights` is the first column tile of `results`.
+    A wholly flat box skips it, unless it sums a weight gradient too.
     """
+    if not inputs.transformed:
+        yield
+        return
+    task, filters = inputs.task, kernel.filters
+    channels = (task.lanes, results.count) if kernel.convolution.channelwise else (filters.input_channels, None)
+    windows = FlatWindows(task, inputs, outputs, place, *channels)
+    weights = task.offset(task.argument(0), results.column_tile(filters, 0) * filters.strides[0])
     most = windows.outputs.voxel_layout.floats // windows.outputs.voxel_layout.strides[-1]
     destinations, sources, count = task.reserve(2 * most), task.reserve(2 * most), task.variable(INDEX, 0)
     products = _Products(task, kernel, windows, weights, results, most)
@@ -44,7 +49,7 @@ def equal_where_flat(
                 task.store(products.of(voxel, phases), task.offset(sources, count.get(), POINTER))
                 task.store(output, task.offset(destinations, count.get(), POINTER))
                 count.set(count.get() + 1)
-    with task.when(count.get() < windows.output_count):
+    with nullcontext() if kernel.weight_gradient else task.when(count.get() < windows.output_count):
         yield
     with task.loop(0, count.get()) as index:
         source, destination = (

@@ -35,10 +35,11 @@ def generate(kernel: Kernel, target: Target, architecture: str) -> Source:
             generate_unpack(task, kernel)
         case Correlate() if kernel.convolution.planar:
             generate_planar(task, kernel)
-        case Correlate():
+        case Correlate(weight_gradient=None):
             (generate_depthwise if kernel.convolution.channelwise else generate_correlate)(task, kernel)
-        case CorrelateGradient():
-            (generate_depthwise_gradient if kernel.convolution.channelwise else generate_gradient)(task, kernel)
+        case Correlate(weight_gradient=CorrelateGradient() as part) | (CorrelateGradient() as part):
+            whole = kernel if isinstance(kernel, Correlate) else None
+            (generate_depthwise_gradient if part.convolution.channelwise else generate_gradient)(task, part, whole)
         case Attend():
             (generate_attention_gradient if kernel.parts else generate_attention)(task, kernel)
         case Pool():

@@ -119,6 +119,10 @@ def locate_box(task: Task, kernel: Tiled, number: Index) -> Place:
     return Place(first, cells, number % kernel.boxes_per_sample)
 
 
+def parts_of(kernel: Tiled, place: Place) -> Parts:
+    return Parts(place.number, kernel.boxes_per_sample, kernel.schedule.box[0], kernel.convolution.output_channels)
+
+
 class Side:
     """The inputs or the outputs of a box. Without Winograd axes, `slots` and `voxels` are the same memory."""
 
@@ -241,6 +245,20 @@ class Side:
                 emit_row_of_transforms(task, list(filter(None, matrices)), voxels, slots, tiles, steps)
             else:
                 emit_transform(task, matrices, voxels if to_slots else slots, slots, slots if to_slots else voxels)
+
+    def met_by(self, taps: Sequence[Index]) -> Index:
+        """Where in `slots` a weight gradient finds the first cell's terms for these taps."""
+        places = (self.task.pick(each, tap) for each, tap in zip(self._meetings, taps, strict=True))
+        return dot(list(places), self.slot_layout.strides[1:])
+
+    def apart(self, taps: Sequence[int]) -> int:
+        """How far beyond that for so many taps more. Where there are phases, it holds only from the first tap on."""
+        triples = zip(self._meetings, taps, self.slot_layout.strides[1:], strict=True)
+        return sum((places[tap] - places[0]) * stride for places, tap, stride in triples)
+
+    @property
+    def _meetings(self) -> list[list[int]]:
+        return [[met if self.inputs else phase for met, phase in axis.meetings()] for axis in self.cuts[1:]]
 
     def _per_cell(self, axis: Cut) -> int:
         return axis.inputs_per_cell if self.inputs else axis.outputs_per_cell
