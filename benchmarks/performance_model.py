@@ -9,11 +9,11 @@ import statistics
 from dataclasses import replace
 
 import fuseline
+from fuseline.perf.built_in import BUILT_IN
 from fuseline.perf.cost import seconds
 from fuseline.perf.delegation import Layer as Pass
 from fuseline.perf.delegation import delegation_saves
 from fuseline.perf.machine import current_machine
-from fuseline.perf.profile import BUILT_IN
 from fuseline.perf.schedule import choose_schedule, spaces
 from fuseline.tools.probes import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, Probe, Prober, time_probes
 from fuseline.tools.subjects import Subject

@@ -1,7 +1,7 @@
 import pytest
 
 from fuseline import perf
-from fuseline.perf.profile import FAMILIES
+from fuseline.perf.built_in import FAMILIES
 
 SHAPES = {
     "convolution": ((2, 32, 24, 24, 24), (32, 32, 3, 3, 3)),

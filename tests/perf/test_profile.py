@@ -10,11 +10,12 @@ from support import Ran, assert_close
 
 import fuseline
 from fuseline.ir.kernels import Correlate
+from fuseline.perf.built_in import BUILT_IN, FAMILIES
 from fuseline.perf.cost import seconds
 from fuseline.perf.fitting import Timing, fit_profile
 from fuseline.perf.machine import current_machine, identity
 from fuseline.perf.processor import vector_unit
-from fuseline.perf.profile import BUILT_IN, FAMILIES, load_profile, save_profile
+from fuseline.perf.profile import load_profile, save_profile
 from fuseline.perf.work import Demand, Work
 from fuseline.runtime.runner import recording
 

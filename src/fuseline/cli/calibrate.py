@@ -17,8 +17,9 @@ def calibrate(
 ) -> None:
     """Measure this machine, so that plans and predictions fit it. Run it while nothing else does."""
     require_pytorch("fuseline calibrate")
+    from fuseline.perf.built_in import FAMILIES
     from fuseline.perf.machine import identity
-    from fuseline.perf.profile import FAMILIES, save_profile
+    from fuseline.perf.profile import save_profile
     from fuseline.settings import read_settings
     from fuseline.tools import calibrate as calibrating
 

@@ -144,7 +144,7 @@ def convolution_work(
         cramped = replace(machine, level2_bytes=max(machine.level2_bytes - taken, machine.level2_bytes // 2))
         summing = count(convolution, batch, True, gradient_beside(convolution, schedule, machine.target), cramped)
         work = Work(*map(add, count(convolution, batch, False, schedule, cramped), summing))
-        work = work._replace(tasks=summing.tasks, launches=3)
+        work = work._replace(tasks=summing.tasks)
     else:
         work = count(convolution, batch, gradient, schedule, machine)
     if not any(convolution.steps_in_planes):
@@ -372,7 +372,10 @@ def _gradient_work(
     streamed = (input_bytes / input_blocks + output_bytes / output_blocks) * census.full_box
     lines_per_step = prod(schedule.rows[:-1]) + schedule.vectors
     live = prod(map(gradient_share, axes, schedule.rows, IS_WIDTH))
-    reread = live * tiles * census.cells * lines_per_step * vector_bytes * overflow(slices, machine.level1_bytes)
+    # Register tiles share a column of the outputs, and in turn each vector of the input channels.
+    in_use = (left / input_vectors + right / column_tiles) * census.full_box / census.positions
+    reread = live * tiles * census.cells * lines_per_step * vector_bytes * overflow(in_use, machine.level1_bytes)
+    reread += left * column_tiles * overflow(slices, machine.level1_bytes)
     inner = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
     steps, (slots, crowded) = live * tiles * census.cells, _step(schedule, True, lanes)
     far_sums = 2 * sums * census.boxes * overflow(sums / blocks + scratch + streamed, machine.level2_bytes)

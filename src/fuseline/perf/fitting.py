@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy
 from numpy.typing import NDArray
 
+from fuseline.perf.built_in import BUILT_IN, FAMILIES, Ceilings, Profile, Scores
 from fuseline.perf.cost import slowest_thread
-from fuseline.perf.profile import BUILT_IN, FAMILIES, Ceilings, Profile, Scores
 from fuseline.perf.work import Demand, Work
 
 Array = NDArray[numpy.float64]

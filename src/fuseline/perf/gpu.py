@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fuseline.perf.built_in import BUILT_IN, Ceilings, Profile
 from fuseline.perf.machine import CPU, Machine, Target
-from fuseline.perf.profile import BUILT_IN, Ceilings, Profile
 
 MASK_BITS, REGISTERS = 8, 255
 # Measured on an H200: a copy's share of the memory bus, and a launch from Python.

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from fuseline import process
 from fuseline.ir.dtypes import FLOAT32, DType
 from fuseline.ir.terms import FIELD_DTYPES
+from fuseline.perf.built_in import BUILT_IN, Profile
 from fuseline.perf.processor import description, vector_unit
-from fuseline.perf.profile import BUILT_IN, Profile, load_profile
+from fuseline.perf.profile import load_profile
 from fuseline.settings import read_settings
 
 CPU = "cpu"

@@ -10,10 +10,10 @@ import numpy
 from fuseline.ir.layout import as_field
 from fuseline.ir.terms import DEPTH, Shape, Window
 from fuseline.ir.tiling import describe_convolution
+from fuseline.perf.built_in import FAMILIES
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import ACCUMULATION_INSTRUCTIONS, library_demand, sweep_demand
 from fuseline.perf.machine import Machine, current_machine
-from fuseline.perf.profile import FAMILIES
 from fuseline.perf.schedule import rank_schedules
 from fuseline.perf.work import FLOAT_BYTES, Work
 from fuseline.settings import read_settings

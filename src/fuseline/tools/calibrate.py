@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
+from fuseline.perf.built_in import BUILT_IN, Profile
 from fuseline.perf.fitting import Timing, fit_profile
 from fuseline.perf.machine import Machine, current_machine
-from fuseline.perf.profile import BUILT_IN, Profile
 from fuseline.perf.schedule import rank_schedules, spaces
 from fuseline.tools.names import CALIBRATION_SECONDS
 from fuseline.tools.probes import (

@@ -12,12 +12,12 @@ from fuseline.ir.kernels import CorrelateGradient, Pack, Tiled, Unpack
 from fuseline.ir.memory import peak_bytes
 from fuseline.ir.printer import algorithm_name
 from fuseline.ir.program import Fallback, Instruction, Launch, kind_of
+from fuseline.perf.built_in import BUILT_IN, Ceilings
 from fuseline.perf.convolution import convolution_work
 from fuseline.perf.cost import bound, seconds
 from fuseline.perf.demands import demand_in_run
 from fuseline.perf.fitting import utilization
 from fuseline.perf.machine import Machine, default_threads
-from fuseline.perf.profile import BUILT_IN, Ceilings
 from fuseline.perf.schedule import rank_schedules
 from fuseline.plan.options import Options
 from fuseline.runtime.arrays import Array

@@ -17,9 +17,9 @@ from fuseline.ir.builder import Builder
 from fuseline.ir.layout import channels_last, dense_strides
 from fuseline.ir.terms import Shape, Value, Window
 from fuseline.ir.tiling import Convolution, Schedule, describe_convolution
+from fuseline.perf.built_in import Ceilings
 from fuseline.perf.demands import demand, library_demand
 from fuseline.perf.machine import Machine
-from fuseline.perf.profile import Ceilings
 from fuseline.perf.schedule import Scheduler, choose_schedule, filling_vectors
 from fuseline.perf.work import FLOAT_BYTES, Demand
 from fuseline.plan.planner import make_plan

@@ -208,7 +208,7 @@ def test_five_taps_take_winograd_too():
 def test_strided_and_long_filters_take_winograd_in_pieces(taps, stride, tile, random):
     with any_schedule(random, tile):
         ran = assert_matches_float64(nn.Conv3d(7, 17, taps, stride, taps // 2), 100 + torch.randn(2, 7, 7, 10, 13))
-    assert [kernel.schedule.tile for kernel in ran.kernels(Tiled)] == [tile] * 3
+    assert [kernel.schedule.tile for kernel in ran.kernels(Correlate) + ran.kernels(CorrelateGradient)] == [tile] * 3
 
 
 def test_output_padding_holds_real_sums():

@@ -66,10 +66,11 @@ def convolution_backward(
     parts = [(incoming.shape, source.shape, not transposed, False), (*sides, False, True)]
     _require_gain(lowering, window, [part for part, keep in zip(parts, wanted, strict=False) if keep])
     bias_gradient = lowering.channel_sums.get(incoming) or builder.reduce(Statistic.TOTAL, incoming, True)[0]
+    # It comes first, as the rest of backward waits for it, and as its kernel may take the weight gradient along.
+    input_gradient = builder.convolve(incoming, filters, window, not transposed, source.shape)
     # A transposed convolution is an ordinary one with its two sides swapped.
     weight_gradient = builder.weight_gradient(*((incoming, source) if transposed else (source, incoming)), window)
-    results = builder.convolve(incoming, filters, window, not transposed, source.shape), weight_gradient, bias_gradient
-    return only(wanted, results)
+    return only(wanted, (input_gradient, weight_gradient, bias_gradient))
 
 
 def _require_gain(lowering: Lowering, window: Window, parts: list[tuple[Shape, Shape, bool, bool]]) -> None:
