@@ -174,8 +174,9 @@ class Filters(NamedTuple):
     def elements(self) -> int:
         return self.shape[0] * self.strides[0]
 
-    def tasks(self) -> int:
-        return self.shape[0] * ceil_divide(self.input_channels, ROW_GROUP)
+    def tasks(self, rows: int) -> int:
+        """Of packing or unpacking, where each takes so many input channels of one column tile."""
+        return self.shape[0] * ceil_divide(self.input_channels, rows)
 
 
 @dataclass(frozen=True)
@@ -186,9 +187,10 @@ class Pack:
     weight: Access
     """Addressed by (output channel, input channel, taps); negative strides flip the taps."""
     group_stride: int
+    rows: int = ROW_GROUP
 
     def tasks(self, batch: int) -> int:
-        return self.filters.tasks()
+        return self.filters.tasks(self.rows)
 
 
 @dataclass(frozen=True)
@@ -203,9 +205,10 @@ class Unpack:
     group_stride: int
     taps: Shape
     """The weight's, from its start. Those that `filters` lacks get zeros."""
+    rows: int = ROW_GROUP
 
     def tasks(self, batch: int) -> int:
-        return self.filters.tasks()
+        return self.filters.tasks(self.rows)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuseline.cache import remembered
 from fuseline.ir.dead_taps import live_cells
-from fuseline.ir.kernels import ROW_GROUP
+from fuseline.ir.kernels import ROW_GROUP, Filters
 from fuseline.ir.layout import ceil_divide, round_up
 from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import IS_WIDTH, LONGEST_DIRECT_REACH, Axis, Convolution, Schedule, cuts, winograd_tiles
@@ -29,6 +29,8 @@ MOST_CELLS_TO_BATCH = 256
 MOST_VOXELS_TO_HEDGE = 1024
 # A depthwise layer has no sum over channels to pay for the transforms, so only a large window does.
 FEWEST_DEPTHWISE_TAPS = 5
+# In numbers, which take some microseconds.
+SMALLEST_PACKING_TASK = 1 << 13
 
 
 class Space:
@@ -166,6 +168,14 @@ def choose_schedule(
     convolution: Convolution, batch: int, gradient: bool, machine: Machine, winograd: bool = True
 ) -> Schedule:
     return rank_schedules(convolution, batch, gradient, machine, winograd)[0].schedule
+
+
+def packing_rows(filters: Filters, shares: int, threads: int) -> int:
+    """Input channels for a task: fewer than a row group only where threads would else go without."""
+    wanted, rows = min(threads, shares * filters.elements // SMALLEST_PACKING_TASK), ROW_GROUP
+    while rows > 1 and filters.tasks(rows) < wanted:
+        rows //= 2
+    return rows
 
 
 def sharing_pays(correlation: Convolution, gradient: Convolution, batch: int, machine: Machine) -> bool:

@@ -47,7 +47,7 @@ from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
 from fuseline.perf.register_tiles import gradient_beside
 from fuseline.perf.remapping import choose_remap_box
-from fuseline.perf.schedule import Scheduler, sharing_pays
+from fuseline.perf.schedule import Scheduler, packing_rows, sharing_pays
 from fuseline.plan.bodies import BodyWriter, Partial, Signature
 from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import Group
@@ -186,7 +186,8 @@ class _Writer:
         convolution, schedule = tiled.convolution, tiled.schedule
 
         filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
-        pack = Pack(tiled.filters, *_weight_access(0, placement.strides, weight.shape, tiled, operation.transposed))
+        access = _weight_access(0, placement.strides, weight.shape, tiled, operation.transposed)
+        pack = Pack(tiled.filters, *access, packing_rows(tiled.filters, 1, self.machine.threads))
         self._launch(pack, _signature(placement.buffer, filters), [filters], 1)
 
         sums = [self._sums(tiled, batch)] if partner else []
@@ -234,7 +235,8 @@ class _Writer:
     def _unpack(self, sums: Value, gradient: Value, tiled: Tiled, transposed: bool) -> None:
         placement = self._placements[gradient]
         access = _weight_access(1, placement.strides, gradient.shape, tiled, transposed)
-        unpack = Unpack(tiled.filters, *access, gradient.shape[DEPTH:])
+        rows = packing_rows(tiled.filters, sums.shape[0], self.machine.threads)
+        unpack = Unpack(tiled.filters, *access, gradient.shape[DEPTH:], rows)
         self._launch(unpack, _signature(sums, placement.buffer), [placement.buffer], sums.shape[0])
 
     def _pool(self, group: Group, node: Node) -> None:

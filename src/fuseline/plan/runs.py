@@ -1,5 +1,6 @@
 """Joins a program's launches into runs, which a back end starts without coming back to Python in between."""
 
+from fuseline.ir.kernels import Unpack
 from fuseline.ir.memory import peak_bytes, total_bytes
 from fuseline.ir.program import Fallback, Launch, Program, Run
 from fuseline.ir.terms import Value
@@ -44,7 +45,9 @@ def split_into_runs(program: Program, joins: bool) -> list[Run | Fallback]:
         # Forward's inputs belong to the caller, who would keep them anyway.
         idle += total_bytes(value for value in finished if instruction.backward or value not in inputs)
         moved += total_bytes(instruction.arguments)
-        if not joins or idle > most_idle or moved > LONGEST_RUN_BYTES:
+        # All threads would wait for an unpacking that ended a run.
+        is_full = idle > most_idle and not isinstance(instruction.kernel, Unpack)
+        if not joins or is_full or moved > LONGEST_RUN_BYTES:
             end_run()
     end_run()
     return steps

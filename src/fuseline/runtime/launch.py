@@ -51,7 +51,7 @@ class _Launcher:
     def __init__(self, run: Run, kernels: list[CompiledKernel], resources: Resources, overwrites: bool) -> None:
         # The table has only the kernels' addresses, so this is what keeps their code loaded.
         self._kernels, self._inputs, self._outputs = kernels, run.inputs, run.outputs
-        self._run, self._slots, self._resources = run, assign_slots(run, overwrites), resources
+        self._run, self._slots, self._resources = run, assign_slots(run, overwrites, resources.threads()[0]), resources
         self._scratch_floats = max(kernel.scratch_floats for kernel in kernels)
         self._most_tasks = max(launch.tasks for launch in run.launches)
         owners = [*([value] for value in (*self._inputs, *self._outputs)), *self._slots]

@@ -2,16 +2,25 @@
 
 from collections.abc import Iterator, Set
 
-from fuseline.ir.kernels import Body, Correlate
+from fuseline.ir.kernels import Body, Correlate, Pack, Unpack
 from fuseline.ir.layout import reach
-from fuseline.ir.program import Launch, Run
+from fuseline.ir.program import LAUNCHES_IN_SIGHT, Launch, Run
 from fuseline.ir.terms import Value
 
+# Beyond so many threads, launches mostly have too few tasks for all, and should run beside their neighbours.
+FEW_THREADS = 4
 
-def assign_slots(run: Run, overwrites: bool) -> list[list[Value]]:
+
+def assign_slots(run: Run, overwrites: bool, threads: int) -> list[list[Value]]:
     """The values of each slot, the largest first. `overwrites` lets a launch write over its own operand."""
     born = {value: index for index, launch in enumerate(run.launches) for value in launch.outputs}
     last = {value: index for index, launch in enumerate(run.launches) for value in launch.arguments}
+    # To share a slot is to wait for each other. Packing may run long before its turn, and unpacking long after.
+    for index, launch in enumerate(run.launches if threads > FEW_THREADS else ()):
+        if isinstance(launch.kernel, Pack):
+            born[launch.arguments[1]] = max(0, index - LAUNCHES_IN_SIGHT // 2)
+        elif isinstance(launch.kernel, Unpack):
+            last[launch.arguments[0]] = index + LAUNCHES_IN_SIGHT // 4
     # Values that each overwrite the one before, by the last of them.
     chains = {value: [value] for value in born if value not in run.kept}
     for index, launch in enumerate(run.launches if overwrites else ()):

@@ -34,7 +34,7 @@ def test_counting_batches_does_not_cut_a_run_and_live_values_never_share_a_slot(
     assert len(small.forward.launches) < len(small.forward.instructions)
     for program in (small.forward, small.backward):
         (run,) = runs_of(program)
-        slots = assign_slots(run, overwrites=False)
+        slots = assign_slots(run, overwrites=False, threads=2)
         assert list(run.launches) == program.launches and max(map(len, slots)) > 1
         for slot in slots:
             assert slot[0].stored_bytes == max(value.stored_bytes for value in slot) and run.kept.isdisjoint(slot)
@@ -69,7 +69,7 @@ def test_a_residual_block_writes_over_its_shortcut(channels, shape):
     with torch.no_grad():
         (run,) = runs_of(plan_graph(capture_graph(model, x.shape, current_options()), current_options()).forward)
         shared, apart = (
-            sum(slot[0].elements == x[:, 0].numel() * channels for slot in assign_slots(run, overwrites))
+            sum(slot[0].elements == x[:, 0].numel() * channels for slot in assign_slots(run, overwrites, 2))
             for overwrites in (True, False)
         )
         assert (shared, apart) == (2, 3)

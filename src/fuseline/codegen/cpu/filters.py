@@ -10,7 +10,7 @@ from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.transforming import Grid, emit_transform
 from fuseline.codegen.cpu.transposing import Planes, read_square, write_square
 from fuseline.codegen.cpu.winograd import Matrix, transforms, transpose
-from fuseline.ir.kernels import ROW_GROUP, Pack, Unpack
+from fuseline.ir.kernels import Pack, Unpack
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, reach, round_up
 
 # Each position is a stream of its own, far more of them than the hardware's prefetchers follow.
@@ -83,7 +83,7 @@ class _Weight:
             below = (min(0, (taps - 1) * stride) for taps, stride in zip(filters.taps, self._tap_strides, strict=True))
             self._taps, self._start, most_waste = filters.taps, kernel.weight.offset + sum(below), MOST_WASTE
         self.rows, taps = 1, prod(self._taps)
-        most_rows = min(ROW_GROUP, filters.input_channels) if filters.merged == 1 else 1
+        most_rows = min(kernel.rows, filters.input_channels) if filters.merged == 1 else 1
         while 2 * self.rows <= most_rows and self.rows * taps < SQUARES * task.lanes:
             if self._run(2 * self.rows) > most_waste * 2 * self.rows * taps or 0 < self._lane_stride < self._row_stride:
                 break
@@ -161,10 +161,10 @@ def _each_filter(task: Task, kernel: Pack | Unpack) -> Iterator[_Filter]:
     tile_stride, position_stride, *tap_strides, row_stride, _ = filters.strides
     points = dense_strides(filters.points)
     work = Grid(task.reserve(prod(filters.points) * task.lanes), [stride * task.lanes for stride in points])
-    tile, rows = unravel(task.index, [ceil_divide(filters.input_channels, ROW_GROUP)])
-    weight, end = _Weight(task, kernel, tile), task.minimum((rows + 1) * ROW_GROUP, filters.input_channels)
+    tile, rows = unravel(task.index, [ceil_divide(filters.input_channels, kernel.rows)])
+    weight, end = _Weight(task, kernel, tile), task.minimum((rows + 1) * kernel.rows, filters.input_channels)
     with (
-        task.loop(rows * ROW_GROUP, end, weight.rows) as first,
+        task.loop(rows * kernel.rows, end, weight.rows) as first,
         weight.taking(first, stop := task.minimum(first + weight.rows, end)),
         task.loop(first, stop) as row,
         task.loops(filters.direct_taps) as direct,
