@@ -4,14 +4,21 @@ from itertools import count
 from unittest import mock
 
 import pytest
+from hypothesis import given, strategies
 
 from fuseline.frontends.pytorch import tensors
 from fuseline.ir.terms import Value
 from fuseline.runtime import arrays
-from fuseline.runtime.pool import Pool
+from fuseline.runtime.pool import PAGE_BYTES, Pool
 
 pytestmark = pytest.mark.without_kernels
 MEGABYTE = 1 << 20
+
+
+@pytest.fixture(autouse=True, scope="module", params=[1 << 30, 0], ids=["shared regions", "a region for each"])
+def _regions(request):
+    with mock.patch("fuseline.runtime.pool.REGION_BYTES", request.param):
+        yield
 
 
 def take(pool, megabytes):
@@ -57,6 +64,32 @@ def test_ever_larger_requests_do_not_pile_up():
     for megabytes in range(1, 41):
         take(pool, megabytes)
     assert pool.held_bytes <= 60 * MEGABYTE
+
+
+def test_the_memory_of_small_buffers_serves_a_large_one_and_back(monkeypatch):
+    monkeypatch.setattr("fuseline.runtime.pool.REGION_BYTES", 1 << 30)
+    pool = Pool()
+    for sizes in ([1] * 8, [8], [2, 5, 1]):
+        [take(pool, megabytes) for megabytes in sizes]
+    assert pool.held_bytes <= 8 * MEGABYTE + PAGE_BYTES
+
+
+@given(strategies.lists(strategies.integers(-8, 9), max_size=60), strategies.sampled_from([0, 12, 1024]))
+def test_no_loan_meets_another_or_loses_its_numbers_to_a_release(steps, region):
+    pool, kept = Pool(), {}
+    with mock.patch("fuseline.runtime.pool.REGION_BYTES", region * MEGABYTE):
+        for number, step in enumerate(steps, 1):
+            if step > 0:
+                kept[number] = pool.lend(step * 150_001)
+                kept[number].fill(number)
+            elif step == 0:
+                pool.release()
+            elif kept:
+                del kept[list(kept)[step % len(kept)]]
+    assert all((block == number).all() for number, block in kept.items())
+    kept.clear()
+    pool.release()
+    assert pool.held_bytes == pool.lent_bytes == 0
 
 
 def test_release_frees_idle_blocks_and_forgets_the_peak():

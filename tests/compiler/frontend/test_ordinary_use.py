@@ -23,7 +23,7 @@ from fuseline.frontends.pytorch import substitutions, torch_internals
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.nn import FusedBatchNorm2d
 from fuseline.runtime import kernels as code
-from fuseline.runtime.pool import pool
+from fuseline.runtime.pool import PAGE_BYTES, pool
 from fuseline.runtime.runner import observing, recording
 from fuseline.runtime.threads import pytorch_threads
 
@@ -260,6 +260,11 @@ def test_ctrl_c_in_the_first_call_waits_only_for_the_tracer(x, module, name, pre
     assert_trains(model, x)
 
 
+def holds_only_its_loans():
+    """Each may begin and end within a page."""
+    return pool.lent_bytes <= pool.held_bytes <= pool.lent_bytes + 2 * PAGE_BYTES * len(pool._lent)
+
+
 def test_ctrl_c_after_any_kernel():
     def interrupt(*_):
         if next(countdown) == 0:
@@ -276,7 +281,7 @@ def test_ctrl_c_after_any_kernel():
             model(x).sum().backward()
     assert pool.held_bytes > lent
     fuseline.empty_cache()
-    assert pool.held_bytes == lent
+    assert pool.lent_bytes == lent and holds_only_its_loans()
     assert_trains(model, x)
 
 
@@ -315,7 +320,7 @@ def test_empty_cache_frees_what_no_model_holds_and_nothing_else(monkeypatch):
     FusedBatchNorm2d(3)(x)
     assert len(loaded) > kernels > 0
     fuseline.empty_cache()
-    assert len(loaded) == kernels and pool.held_bytes == pool.lent_bytes < held
+    assert len(loaded) == kernels and holds_only_its_loans() and pool.held_bytes < held
     assert torch.equal(model(x), expected) and torch.equal(result, expected)
     del model, result
     fuseline.empty_cache()
