@@ -117,6 +117,8 @@ def _show(outcome: Outcome) -> None:
     output.print(table)
     if outcome.speedup:
         output.print(f"Fuseline runs at {outcome.speedup:.2f}× the speed of the fastest peer, {outcome.fastest_peer}.")
+    for name, rounded in outcome.bfloat16.items():
+        output.print(f"In bfloat16, {name} takes {rounded.seconds * 1e3:.1f} ms, with an error of {rounded.error:.1e}.")
     if outcome.warm_first_step_seconds:
         output.print(f"With its kernels in the cache, its first step takes {outcome.warm_first_step_seconds:.1f} s.")
     for name, reason in outcome.absent.items():

@@ -33,6 +33,12 @@ def description() -> dict[str, str]:
         return {name.strip(): value.removeprefix(" ").removesuffix("\n") for name, _, value in pairs}
 
 
+def has_bfloat16() -> bool:
+    """Instructions that multiply it, as far as Linux tells."""
+    names = description().get("flags") or description().get("Features", "")
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(names.split())
+
+
 def fingerprint() -> tuple[object, ...] | None:
     """All that LLVM's choice of instructions hangs on, where the system tells it."""
     found = [description().get(name) for name in ("vendor_id", "cpu family", "model", "flags")]

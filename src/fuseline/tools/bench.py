@@ -5,29 +5,34 @@ import os
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fuseline.ir.program import Fallback, Launch
+from fuseline.perf.processor import has_bfloat16
 from fuseline.runtime.runner import Event
-from fuseline.tools.contenders import INFERENCE, TRAINING, Contender, Forward
+from fuseline.tools.contenders import IN_BFLOAT16, INFERENCE, TRAINING, Contender, Forward
 from fuseline.tools.names import EAGER, OURS, SubjectError
 from fuseline.tools.outcomes import (
     GRADIENT_TOLERANCE,
     OUTPUT_TOLERANCE,
     Footprint,
     Outcome,
+    in_bfloat16,
     in_own_process,
     reason_for,
     resident_bytes,
+    take_rounded,
 )
 from fuseline.tools.running import results_of
 from fuseline.tools.stepping import timed_step
 from fuseline.tools.subjects import Instance, Subject
 from fuseline.tools.timing import clock, favour_peers, race
+from fuseline.tools.verify import relative_error
 
 FOOTPRINT_STEPS = 5
 
@@ -89,31 +94,42 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
     instance = heat.subject.build()
     if heat.training and not any(parameter.requires_grad for parameter in instance.model.parameters()):
         raise SubjectError(f"{heat.subject.name} has no parameters to train; use --mode inference")
-    contenders = TRAINING if heat.training else INFERENCE
+    contenders, eager = TRAINING if heat.training else INFERENCE, TRAINING[EAGER]
 
-    def enter(name: str, training: bool) -> _Entry:
-        return _Entry(contenders[name], copy.deepcopy(instance.model), instance, training)
+    def enter(contender: Contender, training: bool) -> _Entry:
+        return _Entry(contender, copy.deepcopy(instance.model), instance, training)
 
     # Contenders draw different random numbers, so a model with dropout is checked in evaluation mode.
     try:
-        checks_training = heat.training and torch.equal(*(enter(EAGER, True).results(seed)[0] for seed in (0, 1)))
-        expected = enter(EAGER, checks_training).results()
+        checks_training = heat.training and torch.equal(*(enter(eager, True).results(seed)[0] for seed in (0, 1)))
+        expected = enter(eager, checks_training).results()
     except Exception as error:
         shape = tuple(instance.x.shape)
         raise SubjectError(
             f"{heat.subject.name} fails in plain PyTorch on an input of shape {shape}: {error}"
         ) from error
-    entries, absent = {}, {}
-    for name in (name for name in contenders if name == OURS or name in peers):
+    entries, absent, errors = {}, {}, {}
+
+    def admit(name: str, contender: Contender, judge: Callable[[list[Tensor]], None]) -> None:
         try:
-            entry = enter(name, heat.training)
-            checked = entry if checks_training == heat.training else enter(name, checks_training)
-            _check(checked.results(), expected)
+            entry = enter(contender, heat.training)
+            checked = entry if checks_training == heat.training else enter(contender, checks_training)
+            results = checked.results()
             entry.step()
+            judge(results)
             entries[name] = entry
         except Exception as error:
             absent[name] = reason_for(error)
+
+    def note_error(name: str, results: list[Tensor]) -> None:
+        errors[name] = relative_error(results[0], expected[0])
+
+    for name in (name for name in contenders if name == OURS or name in peers):
+        admit(name, contenders[name], partial(_check, expected=expected))
+        if name in entries and name in IN_BFLOAT16 and instance.x.is_cpu and has_bfloat16():
+            admit(in_bfloat16(name), IN_BFLOAT16[name], partial(note_error, name))
     seconds = race({name: entry.step for name, entry in entries.items()}, range(rounds)) if entries else {}
+    rounded = take_rounded(seconds, errors)
     events, share = list[Event](), None
     if ours := entries.get(OURS):
         with torch.set_grad_enabled(heat.training):
@@ -124,9 +140,8 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
         )
     fallbacks = Counter(e.instruction.operation.name for e in events if isinstance(e.instruction, Fallback))
     mode = "training" if heat.training else "inference"
-    return Outcome(
-        heat.subject.name, mode, heat.subject.device, heat.threads, seconds, absent, dict(fallbacks), share, {}
-    )
+    setting = heat.subject.name, mode, heat.subject.device, heat.threads
+    return Outcome(*setting, seconds, absent, dict(fallbacks), share, {}, bfloat16=rounded)
 
 
 def _check(results: list[Tensor], expected: list[Tensor]) -> None:

@@ -15,12 +15,22 @@ from fuseline.frontends.loaded import LoadedModel
 from fuseline.frontends.onnx.model import OnnxModel
 from fuseline.ir.program import Fallback, Launch
 from fuseline.loading import load
+from fuseline.perf.processor import has_bfloat16
 from fuseline.runtime.arrays import Array
 from fuseline.tools.explain import timed_call
 from fuseline.tools.loaded import random_inputs
 from fuseline.tools.names import EAGER, OURS, SubjectError
-from fuseline.tools.outcomes import OUTPUT_TOLERANCE, Footprint, Outcome, in_own_process, reason_for, resident_bytes
-from fuseline.tools.runtimes import RUNTIMES
+from fuseline.tools.outcomes import (
+    OUTPUT_TOLERANCE,
+    Footprint,
+    Outcome,
+    in_bfloat16,
+    in_own_process,
+    reason_for,
+    resident_bytes,
+    take_rounded,
+)
+from fuseline.tools.runtimes import RUNTIMES, RUNTIMES_IN_BFLOAT16
 from fuseline.tools.timing import clock, favour_peers, race
 from fuseline.tools.verify import relative_error
 
@@ -55,26 +65,36 @@ def _race(heat: FileHeat, peers: Sequence[str], rounds: int) -> Outcome:
     starts: dict[str, Callable[[], Any]] = {EAGER: lambda: partial(model.compute_plainly, wide=False)}
     if isinstance(model, OnnxModel):
         starts = {name: partial(start, heat.path, threads) for name, start in RUNTIMES.items()}
-    entries, absent = {OURS: partial(model.compute, arrays)}, {}
-    for name in (name for name in starts if name in peers):
+    entries, absent, errors = {OURS: partial(model.compute, arrays)}, {}, {}
+
+    def admit(name: str, start: Callable[[], Any]) -> float | None:
+        """How far its outputs are from ours."""
         try:
-            entries[name] = partial(starts[name](), arrays)
-            pairs = list(zip(ours, entries[name](), strict=True))
+            pairs = list(zip(ours, (run := partial(start(), arrays))(), strict=True))
         except Exception as error:
-            entries.pop(name, None)
             absent[name] = reason_for(error)
-            continue
+            return None
+        entries[name] = run
         # A class that is chosen from nearly equal scores may differ.
-        errors = [relative_error(*pair) for pair in pairs if numpy.asarray(pair[1]).dtype.kind == "f"]
-        if (worst := max(errors, default=0)) > OUTPUT_TOLERANCE:
+        return max((relative_error(*pair) for pair in pairs if numpy.asarray(pair[1]).dtype.kind == "f"), default=0)
+
+    for name in (name for name in starts if name in peers):
+        if (worst := admit(name, starts[name])) and worst > OUTPUT_TOLERANCE:
             entries.pop(OURS, None)
             absent[OURS] = f"its outputs differ from {name}'s by {worst:.1e}"
+        if name in entries and name in RUNTIMES_IN_BFLOAT16 and has_bfloat16():
+            start = partial(RUNTIMES_IN_BFLOAT16[name], heat.path, threads)
+            if (difference := admit(in_bfloat16(name), start)) is not None:
+                errors[name] = difference
     seconds, calls = race(entries, range(rounds)), [timed_call(model, arrays) for _ in range(3)]
+    rounded = take_rounded(seconds, errors)
     share = statistics.median(
         1 - sum(e.seconds for e in events if isinstance(e.instruction, Launch)) / total for total, events in calls
     )
     fallbacks = Counter(e.instruction.operation.name for e in calls[-1][1] if isinstance(e.instruction, Fallback))
-    return Outcome(heat.path, "inference", "cpu", threads, seconds, absent, dict(fallbacks), share, {})
+    return Outcome(
+        heat.path, "inference", "cpu", threads, seconds, absent, dict(fallbacks), share, {}, bfloat16=rounded
+    )
 
 
 def _footprint(heat: FileHeat, cache: str) -> Footprint:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.in_place import compile
 from fuseline.tools.names import EAGER, OURS
-from fuseline.tools.runtimes import RUNTIMES
+from fuseline.tools.runtimes import RUNTIMES, RUNTIMES_IN_BFLOAT16, Session
 
 Forward = Callable[[], Any]
 Contender = Callable[[nn.Module, Tensor], Forward]
@@ -41,9 +42,18 @@ def _inductor(model: nn.Module, x: Tensor) -> Forward:
     return _eager(torch.compile(forward, dynamic=False, options={"freezing": not model.training}), x)
 
 
-def _runtime(name: str, model: nn.Module, x: Tensor) -> Forward:
+def _autocast(contender: Contender, model: nn.Module, x: Tensor) -> Forward:
+    forward = torch.autocast("cpu", torch.bfloat16)(contender(model, x))
+    return lambda: torch_internals.tree_map_only(Tensor, _widened, forward())
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def _runtime(name: str, start: Callable[[bytes, int], Session], model: nn.Module, x: Tensor) -> Forward:
     importlib.import_module(name)  # Before the export, which takes time.
-    session = RUNTIMES[name](_onnx(model, x), torch.get_num_threads())
+    session = start(_onnx(model, x), torch.get_num_threads())
     return lambda: list(map(torch.from_numpy, session([x.numpy()])))
 
 
@@ -63,4 +73,6 @@ TRAINING: dict[str, Contender] = {
     "channels-last": _channels_last,
     "inductor": _inductor,
 }
-INFERENCE: dict[str, Contender] = TRAINING | {name: partial(_runtime, name) for name in RUNTIMES}
+INFERENCE: dict[str, Contender] = TRAINING | {name: partial(_runtime, name, start) for name, start in RUNTIMES.items()}
+IN_BFLOAT16: dict[str, Contender] = {name: partial(_autocast, each) for name, each in TRAINING.items() if name != OURS}
+IN_BFLOAT16 |= {name: partial(_runtime, name, start) for name, start in RUNTIMES_IN_BFLOAT16.items()}

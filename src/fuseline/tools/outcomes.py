@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,6 +26,15 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class Rounded:
+    """A peer that computes in bfloat16."""
+
+    seconds: float
+    error: float
+    """Of its outputs, relative to those in float32."""
+
+
+@dataclass(frozen=True)
 class Outcome:
     model: str
     mode: str
@@ -41,6 +50,8 @@ class Outcome:
     footprints: dict[str, Footprint]
     warm_first_step_seconds: float | None = None
     """Ours, in a new process that finds its kernels in the cache."""
+    bfloat16: dict[str, Rounded] = field(default_factory=dict)
+    """Where the CPU has it. These are shown, but are no rivals: they give other results."""
 
     @property
     def fastest_peer(self) -> str | None:
@@ -50,6 +61,15 @@ class Outcome:
     def speedup(self) -> float | None:
         peer = self.fastest_peer
         return self.seconds[peer] / self.seconds[OURS] if peer and OURS in self.seconds else None
+
+
+def in_bfloat16(name: str) -> str:
+    return f"{name} in bfloat16"
+
+
+def take_rounded(seconds: dict[str, float], errors: dict[str, float]) -> dict[str, Rounded]:
+    """Moves the times of those peers that have an error out of a race's results."""
+    return {name: Rounded(seconds.pop(in_bfloat16(name)), error) for name, error in errors.items()}
 
 
 def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
@@ -65,7 +85,7 @@ def reason_for(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
-def resident_bytes(field: str) -> int | None:
+def resident_bytes(name: str) -> int | None:
     status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    found = re.search(rf"{name}:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return int(found[1]) << 10 if found else None

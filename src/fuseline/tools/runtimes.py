@@ -1,6 +1,7 @@
 """The peers that run ONNX, each with its best settings."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fuseline.runtime.arrays import Array
@@ -22,13 +23,13 @@ def _onnx_runtime(model: bytes | str, threads: int) -> Session:
     return lambda arrays: list(session.run(None, dict(zip(names, arrays, strict=True))))
 
 
-def _openvino(model: bytes | str, threads: int) -> Session:
+def _openvino(model: bytes | str, threads: int, precision: str = "f32") -> Session:
     import openvino
 
     core = openvino.Core()
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "CPU_DENORMALS_OPTIMIZATION": "YES",
     }
@@ -38,3 +39,5 @@ def _openvino(model: bytes | str, threads: int) -> Session:
 
 RUNTIMES = {"onnxruntime": _onnx_runtime, "openvino": _openvino}
 """Each takes a model's bytes or path, and a number of threads."""
+RUNTIMES_IN_BFLOAT16 = {"openvino": partial(_openvino, precision="bf16")}
+"""That is its default where the CPU has it. ONNX Runtime has no such mode."""
