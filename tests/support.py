@@ -21,7 +21,7 @@ from fuseline.frontends.pytorch.backend import backend
 from fuseline.ir.kernels import CorrelateGradient, weight_gradient_in
 from fuseline.ir.program import Fallback, Launch
 from fuseline.perf.schedule import spaces
-from fuseline.plan import instructions, planner
+from fuseline.plan import joining, planner
 from fuseline.runtime.runner import recording
 
 TOLERANCE = 2e-5
@@ -57,12 +57,10 @@ def any_schedule(random, tile=None):
         space = random.choice([option for option in options if tile in (None, option.tile)])
         return space.schedule(tuple(random.randrange(len(option)) for option in space.options))
 
-    def sharing_pays(correlation, *_):
-        return not correlation.planar and random.random() < 0.5
-
     with (
         mock.patch.object(planner, "choose_schedule", scheduler),
-        mock.patch.object(instructions, "sharing_pays", sharing_pays),
+        mock.patch.object(joining, "sharing_pays", lambda *_: random.choice([False, True])),
+        mock.patch.object(joining, "expanding_pays", lambda *_: True),
     ):
         yield
 

@@ -133,8 +133,8 @@ def _windowed(kernel: Correlate | CorrelateGradient | Pool, batch: int, shares: 
     else:
         sums = isinstance(kernel, CorrelateGradient)
         yield _dense(kernel.argument, (shares if sums else 1, kernel.filters.elements), sums, FLOAT32)
-    if isinstance(kernel, Correlate) and kernel.weight_gradient:
-        yield from _windowed(kernel.weight_gradient, batch, shares)
+    if isinstance(kernel, Correlate) and (part := kernel.weight_gradient or kernel.expansion):
+        yield from _windowed(part, batch, shares)
     second = kernel.gradient_prologue if isinstance(kernel, CorrelateGradient) else kernel.epilogue
     yield from _body(second, batch, outputs, kernel.schedule.box[0], kernel.boxes_per_sample)
 

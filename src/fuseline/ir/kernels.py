@@ -275,6 +275,14 @@ class Correlate(Tiled):
     epilogue: Body
     weight_gradient: CorrelateGradient | None = None
     """Of the same convolution, boxes and prologue, so that both gradients of a layer stage its output's only once."""
+    expansion: "Correlate | None" = None
+    """Of a depthwise layer: one with a single tap and no epilogue, whose results the prologue loads as its anchor."""
+
+    @property
+    def prologues(self) -> Body:
+        """The segments of all that it stages, its parts' too."""
+        beside = self.weight_gradient.gradient_prologue if self.weight_gradient else ()
+        return self.prologue + beside + (self.expansion.prologue if self.expansion else ())
 
     def tasks(self, batch: int) -> int:
         return self.weight_gradient.tasks(batch) if self.weight_gradient else self.boxes(batch) * self.output_blocks

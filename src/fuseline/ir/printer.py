@@ -58,7 +58,12 @@ def _kernel(kernel: Kernel) -> str:
             return f"sweep along {'channels' if kernel.vector_axis == CHANNEL else 'voxels'} {_body(kernel.body)}"
         case Correlate():
             also = f", and {_body(part.gradient_prologue)} weight gradient" if (part := kernel.weight_gradient) else ""
-            return f"{_body(kernel.prologue)} correlate {_tiled(kernel)} {_body(kernel.epilogue)}{also}"
+            first = (
+                f"{_body(inner.prologue)} expand from {inner.convolution.input_channels} "
+                if (inner := kernel.expansion)
+                else ""
+            )
+            return f"{first}{_body(kernel.prologue)} correlate {_tiled(kernel)} {_body(kernel.epilogue)}{also}"
         case CorrelateGradient():
             return f"{_body(kernel.prologue)} {_body(kernel.gradient_prologue)} weight gradient {_tiled(kernel)}"
         case Pool() | Remap():

@@ -62,6 +62,8 @@ class Convolution(NamedTuple):
     """Of the fields on its input's side and on its output's, as `step_in_planes` has them. Long rows suit those."""
     with_gradient: bool = False
     """Its kernel also sums a weight gradient, from the same staged inputs."""
+    expanded_from: int = 0
+    """If its kernel works out its input with a single tap, from how many channels."""
 
     @property
     def one_group(self) -> "Convolution":

@@ -12,7 +12,7 @@ from fuseline.ir.layout import LINE_FLOATS, ceil_divide, round_up
 from fuseline.ir.terms import Shape
 from fuseline.ir.tiling import IS_WIDTH, Convolution, Cut, Schedule, cuts
 from fuseline.perf.machine import Machine
-from fuseline.perf.register_tiles import gradient_beside
+from fuseline.perf.register_tiles import expansion_beside, gradient_beside
 from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE, Work, transposed_numbers
 
 # Two pipelines of four cycles each need eight independent sums, and some more to ride out a cache miss, which
@@ -147,6 +147,8 @@ def convolution_work(
         work = work._replace(tasks=summing.tasks)
     else:
         work = count(convolution, batch, gradient, schedule, machine)
+    if convolution.expanded_from:
+        work = Work(*map(add, work, _expansion_work(convolution, batch, schedule, machine)))
     if not any(convolution.steps_in_planes):
         return work
     gathered, wasted = _in_planes(convolution, batch, gradient, schedule, machine.target.lanes)
@@ -207,6 +209,7 @@ def _channelwise_work(
     slots = (stages * census.input_slots + census.output_slots) * census.positions * vectors * (census.positions > 1)
     transformed = stages * census.input_slots * census.input_passes + census.output_slots * census.output_passes
     written, (input_bytes, output_bytes) = (staged + slots) * lanes * FLOAT_BYTES, field_bytes(convolution, batch)
+    reads = stages and not convolution.expanded_from
     # The slots of a Winograd box are written over its voxels.
     scratch = (slots or staged) * lanes * FLOAT_BYTES * census.full_box / blocks
     return Work(
@@ -217,11 +220,38 @@ def _channelwise_work(
         pointwise_vectors=staged * BODY_INSTRUCTIONS,
         gathered_numbers=convolution.weights,
         level2_bytes=2 * written * overflow(scratch, machine.level1_bytes),
-        streamed_bytes=stages * max(0, census.input_voxels * convolution.input_channels * FLOAT_BYTES - input_bytes),
+        streamed_bytes=reads * max(0, census.input_voxels * convolution.input_channels * FLOAT_BYTES - input_bytes),
         spilled_bytes=2 * written * _spill(scratch * (1 if slots else 2), machine),
-        memory_bytes=stages * (input_bytes + output_bytes) * _fetched(schedule.output_block, blocks),
+        memory_bytes=(reads * input_bytes + stages * output_bytes) * _fetched(schedule.output_block, blocks),
         tasks=(gradient_shares(convolution, batch, schedule, machine.threads) if gradient else census.boxes) * blocks,
         launches=2,
+    )
+
+
+def _expansion_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
+    """Neighbouring boxes each work out the voxels that they share."""
+    census, lanes = _census(convolution, batch, schedule), machine.target.lanes
+    own, channels = expansion_beside(convolution, schedule, machine.target), convolution.expanded_from
+    pieces = list(map(ceil_divide, (axis.cells for axis in census.axes), schedule.box[1:]))
+    *outer, width = (
+        a.axis.inputs + (n - 1) * max(0, a.span - a.inputs_per_cell) for a, n in zip(census.axes, pieces, strict=True)
+    )
+    rows, blocks = batch * prod(outer) * pieces[-1], ceil_divide(convolution.output_channels, schedule.output_block)
+    runs = ceil_divide(ceil_divide(width, pieces[-1]), own.rows[-1])
+    tiles = rows * runs * ceil_divide(convolution.output_channels, own.vectors * lanes)
+    staged = batch * prod(outer) * width * blocks * ceil_divide(channels, lanes)
+    (slots, crowded), sums = _step(own, False, lanes), tiles * own.rows[-1] * own.vectors
+    return Work(
+        multiply_adds=tiles * channels * slots,
+        crowded_loads=tiles * channels * crowded,
+        tile_vectors=sums,
+        loops=tiles * (1 + ceil_divide(channels, lanes)) + rows * blocks,
+        pointwise_vectors=staged * BODY_INSTRUCTIONS,
+        gathered_numbers=TRANSPOSED_SHARE * channels * convolution.output_channels,
+        level2_bytes=2 * (staged + sums) * lanes * FLOAT_BYTES,
+        filter_bytes=FLOAT_BYTES * channels * convolution.output_channels,
+        memory_bytes=FLOAT_BYTES * batch * channels * prod(axis.inputs for axis in convolution.axes),
+        launches=1,
     )
 
 
@@ -265,7 +295,8 @@ def convolution_flops(convolution: Convolution, batch: int, schedule: Schedule) 
     transformed += both * census.cells * outputs * census.output_passes
     pairs = convolution.weights // prod(axis.taps for axis in convolution.axes)
     live = 1 if convolution.pooling else prod(correlation_share(axis, 1) for axis in census.axes)
-    return 2 * both * live * census.cells * census.positions * census.taps * pairs + 2 * transformed
+    expanded = convolution.expanded_from * field_bytes(convolution, batch)[0] / FLOAT_BYTES
+    return 2 * (both * live * census.cells * census.positions * census.taps * pairs + transformed + expanded)
 
 
 def _correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:

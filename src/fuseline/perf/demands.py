@@ -116,7 +116,8 @@ def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, m
     has_weight = not isinstance(kernel, Pool)
     # The schedule was priced with bare bodies; these are the operands and instructions that were fused in.
     part = kernel.weight_gradient if isinstance(kernel, Correlate) else None
-    sizes, moved = field_bytes(convolution, batch), total_bytes(launch.arguments[has_weight + bool(part) :])
+    packed = has_weight + bool(part or convolution.expanded_from)
+    sizes, moved = field_bytes(convolution, batch), total_bytes(launch.arguments[packed:])
     bodies = list(zip((kernel.prologue, second), (size / FLOAT_BYTES for size in sizes), strict=True))
     bodies += [(part.gradient_prologue, bodies[1][1])] if part else []
     work = work._replace(

@@ -39,6 +39,20 @@ def gradient_beside(convolution: Convolution, schedule: Schedule, target: Target
     return schedule._replace(rows=rows, paired=paired)
 
 
+def expansion_beside(convolution: Convolution, schedule: Schedule, target: Target) -> Schedule:
+    """For the single tap that makes the inputs of this depthwise layer's boxes. Its register tiles lie along a row."""
+    width, block = cuts(convolution, schedule.tile)[-1], schedule.output_block // target.lanes
+    voxels = min(width.staged(schedule.box[-1]), width.axis.inputs)
+
+    def tile(vectors: int) -> tuple[int, int]:
+        return ceil_divide(voxels, ceil_divide(voxels, most_rows(vectors, False, target))), vectors
+
+    tiles = (tile(vectors) for vectors in range(1, MOST_VECTORS + 1) if block % vectors == 0)
+    run, vectors = min(tiles, key=lambda each: sum(each) / prod(each))
+    rows = (1, 1, 1, run)
+    return Schedule((1, 1, 1), rows, rows, vectors, convolution.expanded_from, schedule.output_block)
+
+
 @lru_cache(maxsize=1 << 14)
 def correlate_rows(box: Shape, skipping: tuple[Cut | None, ...], most: int) -> Shape:
     """The part of a box that covers it in the fewest register tiles; of those the smallest, then the widest."""

@@ -181,10 +181,17 @@ def packing_rows(filters: Filters, shares: int, threads: int) -> int:
 def sharing_pays(correlation: Convolution, gradient: Convolution, batch: int, machine: Machine) -> bool:
     """Whether one kernel for both of a layer's gradients beats one for each."""
     # It needs room for the weights and for their sums.
-    if correlation.planar or 2 * FLOAT_BYTES * correlation.one_group.weights > machine.level2_bytes:
+    if 2 * FLOAT_BYTES * correlation.one_group.weights > machine.level2_bytes:
         return False
     problems = (correlation._replace(with_gradient=True), False), (correlation, False), (gradient, True)
     both, *apart = (rank_schedules(each, batch, sums, machine, True)[0].seconds for each, sums in problems)
+    return both < sum(apart)
+
+
+def expanding_pays(expansion: Convolution, depthwise: Convolution, batch: int, machine: Machine) -> bool:
+    """Likewise, for a layer with a single tap and the depthwise one that alone reads its result."""
+    problems = depthwise._replace(expanded_from=expansion.input_channels), expansion, depthwise
+    both, *apart = (rank_schedules(each, batch, False, machine, True)[0].seconds for each in problems)
     return both < sum(apart)
 
 

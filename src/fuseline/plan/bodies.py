@@ -60,12 +60,13 @@ class BodyWriter:
     """From a field's strides to those along the kernel's own axes."""
     streams: bool = False
 
-    def prologue(self, value: Value) -> Body:
+    def prologue(self, value: Value, made: Sequence[Value] = ()) -> Body:
+        """`made` are not in memory: the result of an anchor within the kernel, and then what follows from it."""
         breaks = self.expressions.reading(value).breaks
         segments = []
         for start, stop in pairwise((0, *breaks, value.shape[CHANNEL])):
             steps: dict[Step, int] = {}
-            result = self._evaluate(_use(value, start), steps, {}, (), None)
+            result = self._evaluate(_use(value, start), steps, {}, made, made[0] if made else None)
             segments.append(Segment(start, stop, tuple(steps), (Store(result, Access(ANCHOR)),)))
         return tuple(segments)
 

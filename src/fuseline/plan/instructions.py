@@ -1,6 +1,6 @@
 """Turns groups into instructions: describes each kernel, and chooses its schedule."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from math import prod
 
@@ -41,18 +41,17 @@ from fuseline.ir.terms import (
     Shape,
     Statistic,
     Value,
-    Window,
 )
 from fuseline.perf.convolution import gradient_shares
 from fuseline.perf.machine import Machine
-from fuseline.perf.register_tiles import gradient_beside
+from fuseline.perf.register_tiles import expansion_beside, gradient_beside
 from fuseline.perf.remapping import choose_remap_box
-from fuseline.perf.schedule import Scheduler, packing_rows, sharing_pays
+from fuseline.perf.schedule import Scheduler, packing_rows
 from fuseline.plan.bodies import BodyWriter, Partial, Signature
 from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import Group
+from fuseline.plan.joining import Joined, join_kernels
 from fuseline.plan.layout import Layout, longest_step
-from fuseline.plan.sharing import Partner, find_partners
 from fuseline.plan.sweeps import Walk
 
 # A convolution's result passes the caches by if it would take more of the last one than this. Its operands and
@@ -71,8 +70,9 @@ def write_instructions(
 ) -> tuple[tuple[Instruction, ...], tuple[Instruction, ...]]:
     """Forward's and backward's. `numbers` are for packed weights and the parts of sums."""
     expressions = Expressions(graph, stored)
-    writer = _Writer(expressions, layout, machine, scheduler, numbers, find_partners(groups, expressions))
-    for group in groups:
+    joined = join_kernels(groups, expressions, layout, machine)
+    writer = _Writer(expressions, layout, machine, scheduler, numbers, joined)
+    for group in joined.remaining(groups):
         writer.write(group)
     return tuple(writer.instructions[False]), tuple(writer.instructions[True])
 
@@ -87,19 +87,20 @@ class _Writer:
         machine: Machine,
         scheduler: Scheduler,
         numbers: Iterator[int],
-        partners: Mapping[Group, Partner],
+        joined: Joined,
     ) -> None:
         self.graph, self.expressions, self.machine, self.scheduler = expressions.graph, expressions, machine, scheduler
         self.instructions: dict[bool, list[Instruction]] = {False: [], True: []}
         """By whether they belong to backward."""
         self._backward, self._origins = False, tuple[Origin, ...]()
         self._placements, self._walks, self._numbers = layout.placements, layout.walks, numbers
-        self._forms, self._batch = layout.forms, self.graph.typical_batch
+        self._forms, self._batch = {**layout.forms, **joined.forms}, self.graph.typical_batch
         self._merges: dict[tuple[Value, Statistic], tuple[Value, Merge]] = {}
-        self._partners, self._taken_over = partners, set[Group]()
+        self._joined = joined
 
     def write(self, group: Group) -> None:
-        self._backward, self._origins = group.backward, self._origins_of(group)
+        origins = (origin for each in (group, *self._joined.within(group)) for origin in self._origins_of(each))
+        self._backward, self._origins = group.backward, tuple(dict.fromkeys(origins))
         if group.anchor is None:
             self._sweep(group)
             return
@@ -114,7 +115,7 @@ class _Writer:
                 self._merge(group.anchor, operation)
             case Convolve() as operation:
                 self._correlate(group, group.anchor, operation)
-            case WeightGradient() if group not in self._taken_over:
+            case WeightGradient():
                 self._weight_gradient(group.anchor)
             case MaxPool() | MaxPoolGradient():
                 self._pool(group, group.anchor)
@@ -181,43 +182,38 @@ class _Writer:
         self._launch(kernel, _signature(parts, *results), results, node.inputs[0].shape[BATCH])
 
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
-        (x, weight), result, partner = node.inputs, node.output, self._partner(group, node, operation.window)
-        batch, (tiled, steps) = x.shape[BATCH], self._tiled(node, self._beside(group), bool(partner))
-        convolution, schedule = tiled.convolution, tiled.schedule
-
-        filters, placement = self._buffer((tiled.filters.elements,)), self._placements[weight]
-        access = _weight_access(0, placement.strides, weight.shape, tiled, operation.transposed)
-        pack = Pack(tiled.filters, *access, packing_rows(tiled.filters, 1, self.machine.threads))
-        self._launch(pack, _signature(placement.buffer, filters), [filters], 1)
-
-        sums = [self._sums(tiled, batch)] if partner else []
-        signature = _signature(filters, *sums)
+        partner, expansion = self._joined.partners.get(group), self._joined.expansions.get(group)
+        x, result, (tiled, steps) = node.inputs[0], node.output, self._tiled(node, self._beside(group))
+        convolution, schedule, batch, target = tiled.convolution, tiled.schedule, x.shape[BATCH], self.machine.target
+        signature, sums, inner = _signature(self._pack(node, tiled)), list[Value](), None
+        if partner:
+            signature.position(*(sums := [self._sums(tiled, batch)]))
+        if expansion and (first := expansion.anchor):
+            own = Tiled(self._forms[first].convolution, expansion_beside(convolution, schedule, target), target.lanes)
+            argument = signature.position(self._pack(first, own))
+            staged = self._prologue(first.inputs[0], signature)
+            inner = Correlate(own.convolution, own.schedule, own.lanes, staged, (), argument=argument)
         streams = planned_bytes(result, self._batch) > self.machine.level3_bytes * CACHED_SHARE
         writer = BodyWriter(self.expressions, self._placements, signature, streams=streams)
-        prologue, walk = self._prologue(x, signature, steps), Walk(result.shape, False, CHANNEL)
+        prologue = self._prologue(x, signature, steps, expansion.results if expansion else ())
+        walk = Walk(result.shape, False, CHANNEL)
         epilogue, written = self._epilogue(group, writer, walk, schedule.box[0], tiled.boxes_per_sample)
-        kernel = Correlate(convolution, schedule, tiled.lanes, prologue, epilogue)
+        kernel = Correlate(convolution, schedule, tiled.lanes, prologue, epilogue, expansion=inner)
         if not partner:
             self._launch(kernel, signature, written, batch)
             return
-        self._taken_over.add(partner.group)
-        self._origins = tuple(dict.fromkeys((*self._origins, *self._origins_of(partner.group))))
-        beside, other = (
-            gradient_beside(convolution, schedule, self.machine.target),
-            self._prologue(partner.other, signature),
-        )
+        beside, other = gradient_beside(convolution, schedule, target), self._prologue(partner.other, signature)
         part = CorrelateGradient(convolution, beside, tiled.lanes, prologue, other, argument=1)
         self._launch(replace(kernel, weight_gradient=part), signature, [*written, *sums], batch, sums[0].shape[0])
         self._unpack(sums[0], partner.group.results[0], tiled, operation.transposed)
 
-    def _partner(self, group: Group, node: Node, window: Window) -> Partner | None:
-        if (partner := self._partners.get(group)) is None or partner.group.anchor is None:
-            return None
-        own, theirs = (self._forms[each].convolution for each in (node, partner.group.anchor))
-        # Unpacking a flipped weight cannot fill in the zeros of dead taps.
-        has_all_taps = tuple(axis.taps for axis in own.axes) == window.kernel
-        batch = planned(node.output.shape, self._batch)[BATCH]
-        return partner if has_all_taps and sharing_pays(own, theirs, batch, self.machine) else None
+    def _pack(self, node: Node, tiled: Tiled) -> Value:
+        weight, filters = node.inputs[1], self._buffer((tiled.filters.elements,))
+        placement, transposed = self._placements[weight], getattr(node.operation, "transposed", False)
+        access = _weight_access(0, placement.strides, weight.shape, tiled, transposed)
+        pack = Pack(tiled.filters, *access, packing_rows(tiled.filters, 1, self.machine.threads))
+        self._launch(pack, _signature(placement.buffer, filters), [filters], 1)
+        return filters
 
     def _weight_gradient(self, node: Node) -> None:
         x, gradient = node.inputs
@@ -276,22 +272,22 @@ class _Writer:
         """What its epilogue reads and writes."""
         return [*group.results, *(leaf for value in group.stores for leaf in self.expressions.computing(value).leaves)]
 
-    def _tiled(self, node: Node, others: Iterable[Value], with_gradient: bool = False) -> tuple[Tiled, Shape]:
+    def _tiled(self, node: Node, others: Iterable[Value]) -> tuple[Tiled, Shape]:
         """With the steps of its `Form`. `others` are the fields on the side of its outputs."""
         convolution, steps = self._forms[node]
         step = longest_step(self._placements[field] for field in others if field in self._placements)
-        convolution = convolution._replace(
-            steps_in_planes=(convolution.steps_in_planes[0], step), with_gradient=with_gradient
-        )
+        convolution = convolution._replace(steps_in_planes=(convolution.steps_in_planes[0], step))
         batch, gradient = planned(node.inputs[0].shape, self._batch)[BATCH], isinstance(node.operation, WeightGradient)
         schedule = self.scheduler(convolution, batch, gradient, self.machine)
         return Tiled(convolution, schedule, self.machine.target.lanes), steps
 
-    def _prologue(self, value: Value, signature: Signature, steps: Shape = (1, 1, 1)) -> Body:
+    def _prologue(
+        self, value: Value, signature: Signature, steps: Shape = (1, 1, 1), made: Sequence[Value] = ()
+    ) -> Body:
         def restride(strides: Shape) -> Shape:
             return (*strides[:DEPTH], *map(int.__mul__, strides[DEPTH:], steps))
 
-        return BodyWriter(self.expressions, self._placements, signature, restride).prologue(value)
+        return BodyWriter(self.expressions, self._placements, signature, restride).prologue(value, made)
 
     def _buffer(self, shape: Shape, dtype: DType = FLOAT32) -> Value:
         return Value(next(self._numbers), shape, dtype, dense_strides(shape))

@@ -15,7 +15,7 @@ def in_place(program: Program, operand: Value) -> Program:
     kernel = last.kernel if isinstance(last, Launch) else None
     if not isinstance(last, Launch) or not isinstance(kernel, Correlate | Sweep) or last.outputs != (result,):
         raise InvalidIRError("the result is not all that the program's last convolution or sweep writes")
-    prologue, body = (kernel.prologue, kernel.epilogue) if isinstance(kernel, Correlate) else ((), kernel.body)
+    prologue, body = (kernel.prologues, kernel.epilogue) if isinstance(kernel, Correlate) else ((), kernel.body)
     places = _places(body, last.arguments.index(operand))
     if _places(prologue, last.arguments.index(operand)) or places != _places(body, last.arguments.index(result)):
         raise InvalidIRError(f"%{operand.number} is not read just where the result is written")

@@ -46,13 +46,17 @@ def _overwritable(launch: Launch, dying: Set[Value]) -> Iterator[tuple[Value, Va
     kernel = launch.kernel
     if not isinstance(kernel, Correlate) or len(kernel.epilogue) > 1:
         return
-    staged = kernel.prologue + (kernel.weight_gradient.gradient_prologue if kernel.weight_gradient else ())
     for store in kernel.epilogue[0].stores:
         for position, value in enumerate(launch.arguments):
             is_read_there = _accesses(kernel.epilogue, position) == {
                 store.access._replace(argument=position, streamed=False)
             }
-            if value in dying and value not in launch.outputs and is_read_there and not _accesses(staged, position):
+            if (
+                value in dying
+                and value not in launch.outputs
+                and is_read_there
+                and not _accesses(kernel.prologues, position)
+            ):
                 yield value, launch.arguments[store.access.argument]
 
 

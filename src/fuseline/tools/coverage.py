@@ -16,5 +16,6 @@ def convolutions_in(events: Iterable[Event]) -> tuple[int, int]:
         for event in events
         if event.instruction.origins and event.instruction.origins[0].operator in _CONVOLUTIONS
     ]
-    ours = sum(isinstance(each, Launch) and isinstance(each.kernel, Correlate) and not each.backward for each in named)
+    kernels = [each.kernel for each in named if isinstance(each, Launch) and not each.backward]
+    ours = sum(1 + bool(kernel.expansion) for kernel in kernels if isinstance(kernel, Correlate))
     return ours + sum(not isinstance(each, Launch) for each in named), ours

@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy
@@ -111,7 +112,7 @@ def _with_weights_packed(instructions: list[Instruction], times: list[float]) ->
     kinds = [type(i.kernel) if isinstance(i, Launch) else Fallback for i in instructions]
     for index, (instruction, kind) in enumerate(zip(instructions, kinds, strict=True)):
         if kind not in (Pack, Unpack):
-            packs = index > 0 and kinds[index - 1] is Pack
+            packs = len(list(takewhile(lambda earlier: earlier is Pack, reversed(kinds[:index][-2:]))))
             unpacks = kinds[index + 1 : index + 2] == [Unpack]
             yield instruction, sum(times[index - packs : index + 1 + unpacks])
 

@@ -76,8 +76,7 @@ class Replay:
             case Unpack():
                 yield _weight(kernel, memory), self._plain[launch.arguments[0]]
             case Correlate():
-                x = self._operand(kernel.prologue, memory, launch.batch, [a.inputs for a in kernel.convolution.axes])
-                result = _correlate(x, self._plain[launch.arguments[0]].double(), kernel.convolution).float()
+                result = self._correlated(kernel, launch, memory)
                 yield from self._results(kernel.epilogue, memory, launch.batch, result.shape[2:], result)
             case Attend():
                 yield from _attended(kernel, memory)
@@ -87,6 +86,13 @@ class Replay:
                 extent = [m.inputs if m else size for m, size in zip(kernel.maps, kernel.extent, strict=True)]
                 result = _remapped(kernel, self._operand(kernel.prologue, memory, launch.batch, extent)).float()
                 yield from self._results(kernel.epilogue, memory, launch.batch, kernel.extent, result)
+
+    def _correlated(self, kernel: Correlate, launch: Launch, memory: list[Tensor]) -> Tensor:
+        wide = self._correlated(kernel.expansion, launch, memory) if kernel.expansion else None
+        x = self._operand(
+            kernel.prologue, memory, launch.batch, [axis.inputs for axis in kernel.convolution.axes], wide
+        )
+        return _correlate(x, self._plain[launch.arguments[kernel.argument]].double(), kernel.convolution).float()
 
     def _weight_gradient(self, kernel: CorrelateGradient, memory: list[Tensor], batch: int) -> Tensor:
         convolution, axes = kernel.convolution, kernel.convolution.axes
@@ -109,8 +115,10 @@ class Replay:
                 yield windows.gather(-1, written.long().clamp(0, windows.shape[-1] - 1)[..., None])[..., 0], result
         yield from self._results(kernel.epilogue, memory, batch, result.shape[2:], result)
 
-    def _operand(self, body: Body, memory: list[Tensor], batch: int, extent: list[int]) -> Tensor:
-        segments = zip(body, self._evaluate(body, memory, batch, tuple(extent), None), strict=True)
+    def _operand(
+        self, body: Body, memory: list[Tensor], batch: int, extent: list[int], anchor: Tensor | None = None
+    ) -> Tensor:
+        segments = zip(body, self._evaluate(body, memory, batch, tuple(extent), anchor), strict=True)
         return torch.cat([values[segment.stores[0].step] for segment, values in segments], dim=1).double()
 
     def _results(

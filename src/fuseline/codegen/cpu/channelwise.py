@@ -12,6 +12,7 @@ from functools import cache
 from itertools import product
 
 from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, Variable, dot, unravel
+from fuseline.codegen.cpu.expansion import Expansion
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
 from fuseline.codegen.cpu.lookahead import Lookahead
 from fuseline.codegen.cpu.staging import (
@@ -116,10 +117,15 @@ def _weight_offset(kernel: Tiled, channel: Index, position: Index, taps: list[In
 def generate_depthwise(task: Task, kernel: Correlate) -> None:
     inputs, outputs = make_sides(task, kernel, gradient=False)
     place, channels = _locate(task, kernel, task.index)
+    following = _locate(task, kernel, task.index + 1)
     upcoming = [
         outputs.upcoming(kernel.epilogue, place, channels),
-        inputs.upcoming(kernel.prologue, *_locate(task, kernel, task.index + 1), task.takes_next()),
+        inputs.upcoming(kernel.prologue, *following, task.takes_next()),
     ]
+    if kernel.expansion:
+        expansion = Expansion(task, kernel, kernel.expansion)
+        expansion.fill(inputs, place, channels)
+        upcoming.append(expansion.upcoming(following[0]))
     lookahead = Lookahead(task, kernel, upcoming, _convolution_turns(kernel))
     inputs.load(kernel.prologue, place, channels)
     with equal_where_flat(kernel, inputs, outputs, place, channels):

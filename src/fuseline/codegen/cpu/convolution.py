@@ -13,7 +13,7 @@ from fuseline.codegen.cpu.code import Register, dot, unravel
 from fuseline.codegen.cpu.coming_weights import ComingWeights
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
 from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
-from fuseline.codegen.cpu.product import RegisterTile, TileOfPairedRows, TileOfPairedTerms, grid_offsets
+from fuseline.codegen.cpu.product import UNROLL, RegisterTile, TileOfPairedRows, TileOfPairedTerms, grid_offsets
 from fuseline.codegen.cpu.staging import (
     Channels,
     Place,
@@ -32,9 +32,6 @@ from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide
-
-# Input channels in one iteration of the innermost loop.
-UNROLL = 4
 
 
 def generate_correlate(task: Task, kernel: Correlate) -> None:
@@ -76,7 +73,7 @@ def _correlate(
     tile_stride, position_stride, *tap_strides, _, _ = filters.strides
     spreads = [axis.phases for axis in kernel.cuts]
     source_strides, result_strides = inputs.slot_layout.strides[1:], outputs.slot_layout.strides[1:]
-    vector_stride = outputs.slot_layout.vector_stride
+    source_vector, vector_stride = inputs.slot_layout.vector_stride, outputs.slot_layout.vector_stride
     looped, coming = _looped_axes(kernel), ComingWeights(task, kernel, results)
     with (
         task.loop(0, prod(filters.points)) as position,
@@ -98,7 +95,7 @@ def _correlate(
                 right = task.offset(weights, dot(taps, tap_strides[:looped]))
                 for tap, met in kernel.cuts[-1].phase_taps(0) if looped < len(kernel.cuts) else [(0, 0)]:
                     operands = task.offset(left, met * source_strides[-1]), task.offset(right, tap * tap_strides[-1])
-                    _sum_channels(task, kernel, tile, *operands, inputs.slot_layout.vector_stride, lookahead, coming)
+                    tile.sum_channels(filters, *operands, source_vector, lookahead.take_turn, coming.keep_up_with)
             destination = task.offset(outputs.slots, result + dot(cell, outputs.cell_strides))
             rows = grid_offsets(schedule.rows, outputs.cell_strides)
             for value, address in tile.results(destination, rows, grid_offsets([schedule.vectors], [vector_stride])):
@@ -109,32 +106,6 @@ def _correlate(
 def _looped_axes(kernel: Correlate) -> int:
     """With very few channels, a loop over the taps along the width would cost as much as their products."""
     return len(kernel.cuts) - (kernel.filters.input_channels <= UNROLL and kernel.cuts[-1].phases == 1)
-
-
-def _sum_channels(
-    task: Task,
-    kernel: Correlate,
-    tile: RegisterTile,
-    left: Register,
-    right: Register,
-    vector_stride: int,
-    lookahead: Lookahead,
-    coming: ComingWeights,
-) -> None:
-    lanes, columns, terms = task.lanes, kernel.filters.columns, 1 + kernel.schedule.paired
-    whole, rest = divmod(kernel.filters.input_channels, lanes)
-    for start, stop, width in ((0, whole, lanes), (whole, whole + 1, rest)):
-        if start == stop or width == 0:
-            continue
-        unroll = max(number for number in range(terms, terms * UNROLL + 1, terms) if width % number == 0)
-        with task.loop(start, stop) as vector:
-            lookahead.take_turn()
-            with task.loop(0, width, unroll) as lane:
-                numbers = task.offset(left, vector * vector_stride + lane)
-                weights = task.offset(right, (vector * lanes + lane) * columns)
-                for step in range(0, unroll, terms):
-                    tile.accumulate(task.offset(numbers, step), task.offset(weights, step * columns))
-                coming.keep_up_with(unroll * columns)
 
 
 def generate_gradient(task: Task, kernel: CorrelateGradient, whole: Correlate | None) -> None:

@@ -1,9 +1,13 @@
 """The register-tile matrix product that every dense convolution ends in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, product
 
 from fuseline.codegen.cpu.code import DOUBLE, FLOAT, Code, Register, Variable
+from fuseline.ir.kernels import Filters
+
+# Steps in one iteration of the innermost loop.
+UNROLL = 4
 
 
 class RegisterTile:
@@ -11,6 +15,9 @@ class RegisterTile:
 
     Rows and columns are constant offsets from two moving pointers, so any layout costs the same.
     """
+
+    TERMS = 1
+    """Of each sum, that `accumulate` takes."""
 
     def __init__(self, code: Code, rows: Sequence[int], columns: Sequence[int]) -> None:
         self.code, self.rows, self.columns = code, rows, columns
@@ -22,6 +29,31 @@ class RegisterTile:
             number = self._broadcast(code.offset(left, row))
             for vector, total in zip(vectors, sums, strict=True):
                 total.set(code.multiply_add(number, vector, total.get()))
+
+    def sum_channels(
+        self,
+        filters: Filters,
+        left: Register,
+        right: Register,
+        vector_stride: int,
+        before_vector: Callable[[], None] = lambda: None,
+        after_weights: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Over all input channels of one tap. The two hooks are for prefetching; the second is told how many floats."""
+        code, lanes, columns, terms = self.code, self.code.lanes, filters.columns, self.TERMS
+        whole, rest = divmod(filters.input_channels, lanes)
+        for start, stop, width in ((0, whole, lanes), (whole, whole + 1, rest)):
+            if start == stop or width == 0:
+                continue
+            unroll = max(number for number in range(terms, terms * UNROLL + 1, terms) if width % number == 0)
+            with code.loop(start, stop) as vector:
+                before_vector()
+                with code.loop(0, width, unroll) as lane:
+                    numbers = code.offset(left, vector * vector_stride + lane)
+                    weights = code.offset(right, (vector * lanes + lane) * columns)
+                    for step in range(0, unroll, terms):
+                        self.accumulate(code.offset(numbers, step), code.offset(weights, step * columns))
+                    after_weights(unroll * columns)
 
     def results(
         self, pointer: Register, rows: Sequence[int], columns: Sequence[int]
@@ -67,6 +99,8 @@ class _PairedTile(RegisterTile):
 
 class TileOfPairedTerms(_PairedTile):
     """Takes two terms of each sum at a time. The second one's vectors lie `distance` after the first one's."""
+
+    TERMS = 2
 
     def __init__(self, code: Code, rows: Sequence[int], columns: Sequence[int], distance: int) -> None:
         super().__init__(code, rows, columns)
