@@ -1,5 +1,5 @@
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -48,8 +48,10 @@ def broken_weight_gradient(monkeypatch, tmp_path):
     sum_cells = convolution._sum_cells
 
     def faulty(task, kernel, inputs, outputs, place, *rest):
-        if kernel.convolution.output_channels == 24:
-            place.cells[1] -= 1
+        # Beside an input gradient, the two sides are swapped.
+        layer = kernel.convolution
+        if (layer.input_channels if layer.with_gradient else layer.output_channels) == 24:
+            place = replace(place, cells=[place.cells[0], place.cells[1] - 1, *place.cells[2:]])
         sum_cells(task, kernel, inputs, outputs, place, *rest)
 
     compiled_kernel.cache_clear()

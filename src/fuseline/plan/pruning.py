@@ -29,7 +29,8 @@ def without_gradients(plan: Plan, absent: Set[Value], wanted: Sequence[bool]) ->
     for instruction in reversed(backward.instructions):
         has_effect = isinstance(instruction, Fallback) and instruction.operation.has_effect
         is_skipped = bool(instruction.outputs) and all(map(is_idle, instruction.outputs))
-        if not is_skipped and (has_effect or not needed.isdisjoint(instruction.outputs)):
+        is_needed = any(value in needed and not is_idle(value) for value in instruction.outputs)
+        if is_needed or (has_effect and not is_skipped):
             kept.append(instruction)
             needed.update(instruction.inputs)
     # Copies, so that nothing reads the None that is passed for them.
