@@ -13,6 +13,7 @@ from fuseline.perf.schedule import expanding_pays, sharing_pays
 from fuseline.plan.expressions import Expressions
 from fuseline.plan.fusion import Group
 from fuseline.plan.layout import Form, Layout
+from fuseline.plan.pruning import gradient_sources
 
 
 class Partner(NamedTuple):
@@ -67,11 +68,14 @@ def _anchor(group: Group) -> Node:
 def _partners(groups: list[Group], expressions: Expressions) -> dict[Group, Partner]:
     """A weight gradient is also that of the transposed convolution, with its sides swapped. So either can take it."""
     graph, waiting, partners = expressions.graph, dict[object, Group](), {}
+    sources = gradient_sources(graph)
     for group in groups:
         if not group.backward or (node := group.anchor) is None:
             continue
         if isinstance(operation := node.operation, Convolve):
-            waiting[node.inputs[0], operation.window, operation.transposed, node.output.shape] = group
+            # An epilogue that also serves other outputs runs even when this layer has no gradient to sum.
+            if len({sources.get(value.number) for value in group.results}) == 1:
+                waiting[node.inputs[0], operation.window, operation.transposed, node.output.shape] = group
         elif isinstance(operation, WeightGradient):
             for transposed, (staged, other) in ((False, node.inputs), (True, node.inputs[::-1])):
                 producers = (graph.producers.get(graph.base(leaf)) for leaf in expressions.reading(other).leaves)
