@@ -8,7 +8,8 @@ from fuseline.ir.layout import ceil_divide, step_in_planes
 from fuseline.ir.memory import total_bytes
 from fuseline.ir.program import Fallback, Instruction, Launch
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, WIDTH, Function
-from fuseline.perf.convolution import convolution_flops, convolution_work, field_bytes, overflow
+from fuseline.perf.census import field_bytes, overflow
+from fuseline.perf.convolution import convolution_flops, convolution_work
 from fuseline.perf.machine import Machine
 from fuseline.perf.remapping import remap_work
 from fuseline.perf.work import FLOAT_BYTES, TRANSPOSED_SHARE, Demand, Work, instruction_count

@@ -7,7 +7,7 @@ from fuseline.ir.kernels import Remap
 from fuseline.ir.layout import ceil_divide, round_up
 from fuseline.ir.maps import source_ranges
 from fuseline.ir.terms import ReduceChannels
-from fuseline.perf.convolution import BODY_INSTRUCTIONS, overflow
+from fuseline.perf.census import BODY_INSTRUCTIONS, overflow
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import FLOAT_BYTES, Work

@@ -42,7 +42,7 @@ from fuseline.ir.terms import (
     Statistic,
     Value,
 )
-from fuseline.perf.convolution import gradient_shares
+from fuseline.perf.census import gradient_shares
 from fuseline.perf.machine import Machine
 from fuseline.perf.register_tiles import expansion_beside, gradient_beside
 from fuseline.perf.remapping import choose_remap_box
