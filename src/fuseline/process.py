@@ -29,7 +29,7 @@ def pytorch() -> ModuleType | None:
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """How many cores' worth of time Linux grants, rounded up, if this process's group or one above it has a limit."""
     groups, membership, shares = root / "sys/fs/cgroup", root / "proc/self/cgroup", []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in membership.read_text().splitlines() if os.access(membership, os.R_OK) else ():
         _, controllers, name = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue

@@ -214,6 +214,17 @@ def live_taps(axis: Axis, phase: int) -> dict[int, int]:
     return live
 
 
+def has_idle_outputs(axis: Axis) -> bool:
+    """Whether the taps of some output all meet padding. Such a one lies near an end."""
+    near = range(min(axis.outputs, axis.reach + abs(axis.padding) + axis.spread))
+    for output in (*near, *(axis.outputs - 1 - place for place in near)):
+        places = (output * axis.stride + tap * axis.dilation - axis.padding for tap in range(axis.taps))
+        met = [place // axis.spread for place in places if place % axis.spread == 0]
+        if met and not any(0 <= each < axis.inputs for each in met):
+            return True
+    return False
+
+
 def winograd_tiles(axis: Axis) -> Shape:
     """The smallest and the largest that an axis can take, or none."""
     axis = _cut_in_grids(axis, 1).axis if _has_grids(axis) else axis

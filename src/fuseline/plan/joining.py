@@ -8,6 +8,7 @@ from fuseline.ir.graph import Convolve, Node, WeightGradient
 from fuseline.ir.layout import planned
 from fuseline.ir.operators import ONE_VOXEL
 from fuseline.ir.terms import BATCH, DEPTH, Value
+from fuseline.ir.tiling import has_idle_outputs
 from fuseline.perf.machine import Machine
 from fuseline.perf.schedule import expanding_pays, sharing_pays
 from fuseline.plan.expressions import Expressions
@@ -45,11 +46,13 @@ class Joined:
 def join_kernels(groups: list[Group], expressions: Expressions, layout: Layout, machine: Machine) -> Joined:
     joined, typical = Joined(), expressions.graph.typical_batch
     for group, partner in _partners(groups, expressions).items():
-        node, other = _anchor(group), _anchor(partner.group)
+        node, summing = _anchor(group), _anchor(partner.group)
         (own, steps), batch = layout.forms[node], planned(node.output.shape, typical)[BATCH]
         # Unpacking a flipped weight cannot fill in the zeros of dead taps.
-        has_all_taps = tuple(axis.taps for axis in own.axes) == other.output.shape[DEPTH:]
-        if has_all_taps and not own.planar and sharing_pays(own, layout.forms[other].convolution, batch, machine):
+        has_all_taps = tuple(axis.taps for axis in own.axes) == summing.output.shape[DEPTH:]
+        # What the layer never reads may be NaN, and would be multiplied with the zeros around its output's gradient.
+        is_possible = has_all_taps and not own.planar and not any(map(has_idle_outputs, own.axes))
+        if is_possible and sharing_pays(own, layout.forms[summing].convolution, batch, machine):
             joined.partners[group], joined.forms[node] = partner, Form(own._replace(with_gradient=True), steps)
     for group, maker in _expansions(groups, expressions, layout).items():
         node, first = _anchor(group), layout.forms[_anchor(maker)].convolution

@@ -19,7 +19,8 @@ def awaited_launches(run: Run, slots: Sequence[Sequence[Value]]) -> list[list[in
             writer[homes.get(value, value)] = index
         for value in launch.inputs:
             readers[homes.get(value, value)].append(index)
-        # One without outputs updates an operand of the caller's, which may be in any other's memory.
+        # One without outputs updates an operand of the caller's, which may be in any other's memory. It ends its
+        # program, so that nothing has to wait for it in turn.
         waits = earlier if launch.outputs else range(index)
         found.append(sorted(other for other in waits if 0 < index - other < LAUNCHES_IN_SIGHT))
     return found

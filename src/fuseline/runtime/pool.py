@@ -21,8 +21,9 @@ Span = tuple[int, int]
 
 # Below this, the system's allocator reuses memory by itself, and quicker than we can.
 SMALLEST_POOLED_BYTES = 128 << 10
-# Linux charges nothing for addresses that are never touched. Elsewhere a region is as large as its first buffer.
-REGION_BYTES = 1 << 30 if sys.platform == "linux" else 0
+# On Linux, addresses take no memory until they are touched. They may still be limited, so regions grow from the first
+# size to the second. Elsewhere a region is as large as its first buffer.
+FIRST_REGION_BYTES, REGION_BYTES = 64 << 20, 1 << 30 if sys.platform == "linux" else 0
 HUGE_PAGE_BYTES, PAGE_BYTES, LINE_BYTES = 2 << 20, 64 << 10, 64
 # So much between neighbours starts each at another line, which keeps a kernel's streams out of each other's cache sets.
 STAGGER_BYTES = 17 * LINE_BYTES
@@ -125,7 +126,8 @@ class Pool:
             if stop - start >= length:
                 self._gaps[index : index + 1] = [(start + length, stop)] if start + length < stop else []
                 return start
-        for size in (max(length, REGION_BYTES), length):
+        ample = max(FIRST_REGION_BYTES, 2 * sum(len(region.memory) for region in self._regions.values()))
+        for size in (max(length, min(ample, REGION_BYTES)), length):
             try:
                 self._regions[number := next(self._made)] = _Region(size)
             except (OSError, OverflowError):

@@ -35,6 +35,25 @@ def test_both_gradients_in_one_kernel(layer, random, target):
     assert [bool(kernel.weight_gradient) for kernel in ran.kernels(Correlate)] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("layer", "unread"),
+    [
+        (lambda: nn.Conv1d(16, 16, 3, 2), 63),
+        (lambda: nn.Conv1d(16, 16, 5, 3, groups=16), 62),
+        (lambda: nn.Conv1d(16, 16, 2, 3), 32),
+    ],
+    ids=["tail", "depthwise", "between windows"],
+)
+def test_a_nan_that_the_layer_never_reads_stays_out_of_its_weight_gradient(layer, unread, monkeypatch):
+    monkeypatch.setattr(joining, "sharing_pays", lambda *_: True)
+    monkeypatch.setenv("FUSELINE_DIRECT", "1")
+    model, x = layer(), torch.randn(2, 16, 64)
+    (reference := copy.deepcopy(model).double())(x.double()).square().sum().backward()
+    x[0, 0, unread] = torch.nan
+    fuseline.compile(model)(x.requires_grad_()).square().sum().backward()
+    assert_close(model.weight.grad, reference.weight.grad)
+
+
 def test_a_constant_gradient_still_reaches_the_weights(guarded_buffers):
     layer, x = nn.Conv3d(16, 16, 3, bias=False), torch.randn(1, 16, 34, 34, 34, requires_grad=True)
     reference, exact = copy.deepcopy(layer).double(), x.detach().double().requires_grad_()

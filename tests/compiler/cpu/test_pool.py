@@ -92,6 +92,13 @@ def test_no_loan_meets_another_or_loses_its_numbers_to_a_release(steps, region):
     assert pool.held_bytes == pool.lent_bytes == 0
 
 
+@pytest.mark.parametrize("count", [1, 100, 300])
+def test_addresses_are_reserved_in_proportion_to_their_use(count):
+    pool = Pool()
+    kept = [pool.lend(MEGABYTE) for _ in range(count)]
+    assert sum(len(region.memory) for region in pool._regions.values()) <= max(64, 3.1 * len(kept)) * MEGABYTE
+
+
 def test_release_frees_idle_blocks_and_forgets_the_peak():
     pool = Pool()
     kept = take(pool, 1).fill_(7)
