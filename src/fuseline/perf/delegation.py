@@ -39,7 +39,9 @@ def library_seconds(layer: Layer, machine: Machine, has_onednn: bool) -> float:
     convolution, _ = describe_convolution(source, result, window, transposed)
     group, weights = convolution.one_group, convolution.weights
     coarse, fine = (source, result) if transposed else (result, source)
-    voxels, written = prod(coarse) / coarse[CHANNEL], weights if gradient else prod(result)
+    # It may skip the taps that meet only padding, but it reorders them all.
+    stored = weights // prod(axis.taps for axis in convolution.axes) * prod(window.kernel)
+    voxels, written = prod(coarse) / coarse[CHANNEL], stored if gradient else prod(result)
     if not has_onednn:
         passes: float = PASSES_WITHOUT_ONEDNN
     elif convolution.channelwise:
@@ -47,7 +49,7 @@ def library_seconds(layer: Layer, machine: Machine, has_onednn: bool) -> float:
     else:
         is_direct = window.groups == 1 or group.input_channels % 4 == group.output_channels % 4 == 0
         passes = DIRECT_PASSES if is_direct else UNFOLDING_PASSES
-    read = prod(source) + prod(result) + weights - written
+    read = prod(source) + prod(result) + stored - written
     work = library_demand(2 * weights * voxels, FLOAT_BYTES * read, FLOAT_BYTES * written, is_convolution=True).work
     unfolded = FLOAT_BYTES * voxels * fine[CHANNEL] * prod(axis.taps for axis in convolution.axes)
     return seconds(work._replace(library_bytes=work.library_bytes + passes * unfolded), machine)
