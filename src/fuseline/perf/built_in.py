@@ -95,7 +95,41 @@ _ICE_LAKE_SCORES = (
     Scores(0.17, 0.02, 0.36),
     Scores(0.47, 0.02, 0.50),
 )
-# And this one from a 2.45 GHz Zen 3 EPYC.
+# And this one from a Zen 1 EPYC, which takes a vector in two halves. So Winograd's larger tiles pay sooner.
+_ZEN1_UNITS = Work(
+    multiply_adds=3.5e-10,
+    crowded_loads=1.7e-11,
+    tile_vectors=4e-10,
+    loops=1.6e-09,
+    transform_vectors=4.4e-10,
+    pointwise_vectors=3e-10,
+    gathered_numbers=2.4e-09,
+    converted_numbers=8.8e-10,
+    level2_bytes=1.6e-12,
+    streamed_bytes=2.1e-12,
+    spilled_bytes=1.4e-11,
+    filter_bytes=2.1e-10,
+    memory_bytes=5e-11,
+    swept_bytes=9.2e-11,
+    library_flops=3.4e-11,
+    library_product_flops=3.1e-11,
+    library_bytes=7.9e-11,
+    fresh_bytes=6.1e-11,
+    tasks=1.4e-7,
+    launches=4.8e-5,
+    library_calls=7.5e-5,
+)
+_ZEN1_SCORES = (
+    Scores(0.05, 0.72, 0.94),
+    Scores(0.05, 0.66, 0.91),
+    Scores(0.04, 0.77, 0.84),
+    Scores(0.86, 0.23, 0.80),
+    Scores(0.88, 0.08, 0.90),
+)
+# Zen 2 shares the family.
+_ZEN1_FAMILY, _FIRST_ZEN2_MODEL = 23, 0x30
+
+# And this one from a 2.45 GHz Zen 3 EPYC. Packed weights have the Zen 1's price, which a faster CPU does not exceed.
 _ZEN_UNITS = Work(
     multiply_adds=2e-10,
     crowded_loads=1e-11,
@@ -108,7 +142,7 @@ _ZEN_UNITS = Work(
     level2_bytes=2.5e-12,
     streamed_bytes=3e-12,
     spilled_bytes=1e-11,
-    filter_bytes=3.6e-10,
+    filter_bytes=2.1e-10,
     memory_bytes=4.8e-11,
     swept_bytes=5.8e-11,
     library_flops=2.4e-11,
@@ -195,8 +229,12 @@ _ZEN5_FAMILY = 26
 
 def _built_in(unit: str) -> Profile:
     """Our work is counted in vectors and PyTorch's in FLOPs, so the two only compare at the right vector width."""
-    if unit == "avx512" and description().get("vendor_id") == "AuthenticAMD":
-        if int(description().get("cpu family", 0)) >= _ZEN5_FAMILY:
+    is_amd = description().get("vendor_id") == "AuthenticAMD"
+    family, model = (int(description().get(key, 0)) if is_amd else 0 for key in ("cpu family", "model"))
+    if unit == "avx2" and family == _ZEN1_FAMILY and model < _FIRST_ZEN2_MODEL:
+        return Profile(_ZEN1_UNITS, Ceilings(3.5e10, 9.6e9), _ZEN1_SCORES)
+    if unit == "avx512" and is_amd:
+        if family >= _ZEN5_FAMILY:
             return Profile(_ZEN5_UNITS, Ceilings(7.2e10, 1.8e10), _ZEN5_SCORES)
         return Profile(_ZEN4_UNITS, Ceilings(4.6e10, 1.4e10), _ZEN4_SCORES)
     if unit == "avx512" and "avx512_vbmi2" in description().get("flags", "").split():
