@@ -129,8 +129,8 @@ def guarded_buffers(monkeypatch):
         storage = torch.from_dlpack(block[GUARD_BYTES : GUARD_BYTES + size]).untyped_storage()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
-    def unshared(*arguments):
-        return [[value] for slot in assign_slots(*arguments) for value in slot]
+    def unshared(*arguments, **options):
+        return [[value] for slot in assign_slots(*arguments, **options) for value in slot]
 
     monkeypatch.setattr(tensors, "empty", empty)
     monkeypatch.setattr("fuseline.runtime.launch.assign_slots", unshared)

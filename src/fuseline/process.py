@@ -1,10 +1,12 @@
 """What this process has around it, found out without importing PyTorch."""
 
+import gc
 import importlib.util
 import math
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -41,6 +43,17 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
                 granted, period = map(int, " ".join(texts).split())
                 shares.append(math.ceil(granted / period))
     return min((share for share in shares if share > 0), default=None)
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """A trace makes millions of objects that last, and walking them again and again is a seventh of its time."""
+    young, *older = gc.get_threshold()
+    try:
+        gc.set_threshold(young and max(young, 50_000), *older)
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 class NoPyTorchError(ModuleNotFoundError):

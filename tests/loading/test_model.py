@@ -108,8 +108,8 @@ def test_several_threads_call_it_at_once_and_get_the_same_bits(path, own, monkey
 
 def test_beside_pytorch_it_borrows_pytorchs_threads_if_there_are_enough():
     torch.set_num_threads(2)
-    assert threads.best_threads(2) is threads.pytorch_threads()
-    assert threads.best_threads(3) is threads.own_threads(os.getpid())
+    assert threads.best_threads(2) == (2, threads.pytorch_threads())
+    assert threads.best_threads(3) == (3, threads.own_threads(os.getpid()))
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")

@@ -3,6 +3,8 @@
 PyTorch has no way from a parameter to its optimizers, so the hook has to be on all of them.
 """
 
+import sys
+import traceback
 import weakref
 from typing import Any
 
@@ -14,7 +16,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fuseline.distributed.gradients import settle
 from fuseline.distributed.placements import is_ours
-from fuseline.frontends.pytorch import torch_internals
 
 _ATTRIBUTE = "_fuseline_optimizer_hook"
 _replaced = WeakIdKeyDictionary()
@@ -68,10 +69,17 @@ def _remove_after(owner: object, hook: RemovableHandle) -> None:
 
 def _remove(hook: RemovableHandle) -> None:
     # The last holder may die at any moment, and a step raises an error if the table of hooks changes under it.
-    if torch_internals.is_any_optimizer_stepping():
+    if _is_any_optimizer_stepping():
         _remove_after(_Garbage(), hook)
     else:
         hook.remove()
+
+
+def _is_any_optimizer_stepping() -> bool:
+    """On any thread. The wrapper that is looked for walks the table of hooks, and then takes the step."""
+    wrapper = Optimizer.profile_hook_step(lambda: None).__code__
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code is wrapper for stack in stacks for frame, _ in stack)
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:

@@ -183,16 +183,21 @@ def sharing_pays(correlation: Convolution, gradient: Convolution, batch: int, ma
     # It needs room for the weights and for their sums.
     if 2 * FLOAT_BYTES * correlation.one_group.weights > machine.level2_bytes:
         return False
-    problems = (correlation._replace(with_gradient=True), False), (correlation, False), (gradient, True)
-    both, *apart = (rank_schedules(each, batch, sums, machine, True)[0].seconds for each, sums in problems)
-    return both < sum(apart)
+    both = correlation._replace(with_gradient=True)
+    return _joining_pays(both, [(correlation, False), (gradient, True)], batch, machine)
 
 
 def expanding_pays(expansion: Convolution, depthwise: Convolution, batch: int, machine: Machine) -> bool:
     """Likewise, for a layer with a single tap and the depthwise one that alone reads its result."""
-    problems = depthwise._replace(expanded_from=expansion.input_channels), expansion, depthwise
-    both, *apart = (rank_schedules(each, batch, False, machine, True)[0].seconds for each in problems)
-    return both < sum(apart)
+    both = depthwise._replace(expanded_from=expansion.input_channels)
+    return _joining_pays(both, [(expansion, False), (depthwise, False)], batch, machine)
+
+
+def _joining_pays(both: Convolution, apart: list[tuple[Convolution, bool]], batch: int, machine: Machine) -> bool:
+    """Each of `apart` comes with whether it is a weight gradient."""
+    problems = (both, False), *apart
+    joined, *parts = (rank_schedules(each, batch, sums, machine, True)[0].seconds for each, sums in problems)
+    return joined < sum(parts)
 
 
 def filling_vectors(convolution: Convolution, batch: int, gradient: bool, machine: Machine) -> Convolution:

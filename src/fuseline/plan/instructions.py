@@ -184,32 +184,47 @@ class _Writer:
     def _correlate(self, group: Group, node: Node, operation: Convolve) -> None:
         partner, expansion = self._joined.partners.get(group), self._joined.expansions.get(group)
         x, result, (tiled, steps) = node.inputs[0], node.output, self._tiled(node, self._beside(group))
-        convolution, schedule, batch, target = tiled.convolution, tiled.schedule, x.shape[BATCH], self.machine.target
-        signature, sums, inner = _signature(self._pack(node, tiled)), list[Value](), None
-        if partner:
-            signature.position(*(sums := [self._sums(tiled, batch)]))
-        if expansion and (first := expansion.anchor):
-            own = Tiled(self._forms[first].convolution, expansion_beside(convolution, schedule, target), target.lanes)
-            argument = signature.position(self._pack(first, own))
-            staged = self._prologue(first.inputs[0], signature)
-            inner = Correlate(own.convolution, own.schedule, own.lanes, staged, (), argument=argument)
+        convolution, schedule, batch = tiled.convolution, tiled.schedule, x.shape[BATCH]
+        signature = _signature(self._pack(node.inputs[1], tiled, operation.transposed))
+        inner = self._expansion(expansion.anchor, tiled, signature) if expansion and expansion.anchor else None
         streams = planned_bytes(result, self._batch) > self.machine.level3_bytes * CACHED_SHARE
         writer = BodyWriter(self.expressions, self._placements, signature, streams=streams)
         prologue = self._prologue(x, signature, steps, expansion.results if expansion else ())
         walk = Walk(result.shape, False, CHANNEL)
         epilogue, written = self._epilogue(group, writer, walk, schedule.box[0], tiled.boxes_per_sample)
         kernel = Correlate(convolution, schedule, tiled.lanes, prologue, epilogue, expansion=inner)
-        if not partner:
+        if partner:
+            sums = self._launch_with_gradient(kernel, partner.other, signature, written, batch)
+            self._unpack(sums, partner.group.results[0], tiled, operation.transposed)
+        else:
             self._launch(kernel, signature, written, batch)
-            return
-        beside, other = gradient_beside(convolution, schedule, target), self._prologue(partner.other, signature)
-        part = CorrelateGradient(convolution, beside, tiled.lanes, prologue, other, argument=1)
-        self._launch(replace(kernel, weight_gradient=part), signature, [*written, *sums], batch, sums[0].shape[0])
-        self._unpack(sums[0], partner.group.results[0], tiled, operation.transposed)
 
-    def _pack(self, node: Node, tiled: Tiled) -> Value:
-        weight, filters = node.inputs[1], self._buffer((tiled.filters.elements,))
-        placement, transposed = self._placements[weight], getattr(node.operation, "transposed", False)
+    def _expansion(self, node: Node, depthwise: Tiled, signature: Signature) -> Correlate:
+        """The layer before a depthwise one, as a part of its kernel."""
+        assert isinstance(node.operation, Convolve)
+        schedule = expansion_beside(depthwise.convolution, depthwise.schedule, self.machine.target)
+        own = Tiled(self._forms[node].convolution, schedule, depthwise.lanes)
+        argument = signature.position(self._pack(node.inputs[1], own, node.operation.transposed))
+        prologue = self._prologue(node.inputs[0], signature)
+        return Correlate(own.convolution, schedule, own.lanes, prologue, (), argument=argument)
+
+    def _launch_with_gradient(
+        self, kernel: Correlate, other: Value, signature: Signature, written: list[Value], batch: int
+    ) -> Value:
+        """The sums of the weight gradient, whose second operand is `other`."""
+        sums, schedule = (
+            self._sums(kernel, batch),
+            gradient_beside(kernel.convolution, kernel.schedule, self.machine.target),
+        )
+        prologues = kernel.prologue, self._prologue(other, signature)
+        part = CorrelateGradient(
+            kernel.convolution, schedule, kernel.lanes, *prologues, argument=signature.position(sums)
+        )
+        self._launch(replace(kernel, weight_gradient=part), signature, [*written, sums], batch, sums.shape[0])
+        return sums
+
+    def _pack(self, weight: Value, tiled: Tiled, transposed: bool) -> Value:
+        placement, filters = self._placements[weight], self._buffer((tiled.filters.elements,))
         access = _weight_access(0, placement.strides, weight.shape, tiled, transposed)
         pack = Pack(tiled.filters, *access, packing_rows(tiled.filters, 1, self.machine.threads))
         self._launch(pack, _signature(placement.buffer, filters), [filters], 1)

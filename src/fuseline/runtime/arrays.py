@@ -77,7 +77,7 @@ class ArrayFrontend:
         self._threads = threads
 
     def threads(self) -> tuple[int, Dispatch]:
-        return self._threads, best_threads(self._threads)
+        return best_threads(self._threads)
 
     def profiler(self) -> None:
         return None

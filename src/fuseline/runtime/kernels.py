@@ -92,21 +92,36 @@ def compiled_kernels(kernels: Sequence[Kernel], machine: Machine) -> list[Compil
 
             done = count(1)
 
-            def generate(kernel: CompiledKernel) -> None:
-                kernel.generate()
-                wait.what = f"generating kernels, {next(done)} of {len(missing)}"
+            def generate(job: Callable[[], object]) -> None:
+                job()
+                wait.what = f"generating kernels, {next(done)} of {len(jobs)}"
 
-            map_with_helpers(generate, missing, machine.threads)
+            # With the dispatcher among them, this process need never run LLVM's passes, whose code is 30 MB.
+            jobs: list[Callable[[], object]] = [_dispatcher_code, *(kernel.generate for kernel in missing)]
+            map_with_helpers(generate, jobs, machine.threads)
     return found
 
 
+def require_llvm() -> None:
+    """Raises whatever keeps this process from generating kernels, before any is needed."""
+    from fuseline.codegen.cpu import jit
+
+    jit.start()
+    remembered(("trial", host()), lambda: jit.try_passes(jit.Host(*host())))
+
+
 def load_dispatcher() -> Loaded:
+    return Loaded(_dispatcher_code())
+
+
+@cache
+def _dispatcher_code() -> Code:
     def build() -> Code:
         from fuseline.codegen.cpu.dispatcher import dispatcher
 
         return _machine_code(dispatcher())
 
-    return Loaded(remembered(("dispatcher", host()), build))
+    return remembered(("dispatcher", host()), build)
 
 
 @cache

@@ -35,11 +35,12 @@ class CpuKernels:
     joins_launches = True
 
     def __init__(self, launches: Sequence[Launch], machine: Machine, resources: Resources) -> None:
-        self._resources = resources
+        self._resources, self._threads = resources, machine.threads
         self._kernels = dict(zip(launches, compiled_kernels([each.kernel for each in launches], machine), strict=True))
 
     def launcher(self, run: Run) -> "_Launcher":
-        return _Launcher(run, [self._kernels[launch] for launch in run.launches], self._resources, overwrites=True)
+        kernels = [self._kernels[launch] for launch in run.launches]
+        return _Launcher(run, kernels, self._resources, assign_slots(run, overwrites=True, threads=self._threads))
 
     def wait(self) -> None:
         """A launch has already finished when it returns."""
@@ -48,10 +49,10 @@ class CpuKernels:
 class _Launcher:
     """A run as a table of `Context` entries. All but their addresses are filled in once."""
 
-    def __init__(self, run: Run, kernels: list[CompiledKernel], resources: Resources, overwrites: bool) -> None:
+    def __init__(self, run: Run, kernels: list[CompiledKernel], resources: Resources, slots: list[list[Value]]) -> None:
         # The table has only the kernels' addresses, so this is what keeps their code loaded.
         self._kernels, self._inputs, self._outputs = kernels, run.inputs, run.outputs
-        self._run, self._slots, self._resources = run, assign_slots(run, overwrites, resources.threads()[0]), resources
+        self._run, self._slots, self._resources = run, slots, resources
         self._scratch_floats = max(kernel.scratch_floats for kernel in kernels)
         self._most_tasks = max(launch.tasks for launch in run.launches)
         owners = [*([value] for value in (*self._inputs, *self._outputs)), *self._slots]
@@ -87,8 +88,10 @@ class _Launcher:
 
     @cached_property
     def _observable(self) -> "_Launcher":
-        """An observer looks at a launch's operands afterwards."""
-        return _Launcher(self._run, self._kernels, self._resources, overwrites=False)
+        """An observer looks at a launch's operands afterwards, and sees no two launches side by side."""
+        return _Launcher(
+            self._run, self._kernels, self._resources, assign_slots(self._run, overwrites=False, threads=1)
+        )
 
     def _step(self, tensors: dict[Value, Any]) -> Iterator[Mapping[Value, Any]]:
         threads, dispatch = self._resources.threads()

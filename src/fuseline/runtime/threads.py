@@ -7,14 +7,14 @@ import threading
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from fuseline import process
 from fuseline.perf.machine import default_threads
-from fuseline.runtime.kernels import load_dispatcher
+from fuseline.runtime.kernels import Loaded, load_dispatcher
 
 LIBRARY_NAMES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 
@@ -24,21 +24,29 @@ Dispatch = Callable[[int, int, int, list[Any]], None]
 _DISPATCHER = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
-def best_threads(count: int) -> Dispatch:
-    """GNU OpenMP's threads do not survive a fork. And all of them spin, which would use up a container's quota."""
-    torch = process.pytorch()
-    if torch and not process.is_forked() and count <= torch.get_num_threads() == default_threads():
+def best_threads(count: int | None = None) -> tuple[int, Dispatch]:
+    """So many, or else the default number.
+
+    GNU OpenMP's threads do not survive a fork. And all of them spin, which would use up a container's quota.
+    """
+    torch, default = process.pytorch(), default_threads()
+    count = count or default
+    if torch and not process.is_forked() and count <= torch.get_num_threads() == default:
         with suppress(OSError, AttributeError):
-            return pytorch_threads()
-    return own_threads(os.getpid())
+            return count, pytorch_threads()
+    return count, own_threads(os.getpid())
 
 
 class _Threads:
     def __init__(self) -> None:
-        self._dispatcher = load_dispatcher()
         windows = sys.platform == "win32"
         give_way = ctypes.CDLL("kernel32").SwitchToThread if windows else ctypes.CDLL(None).sched_yield
         self._give_way = ctypes.cast(give_way, ctypes.c_void_p).value or 0
+
+    @cached_property
+    def _dispatcher(self) -> Loaded:
+        """Not before the first run, by when it has been generated among the kernels."""
+        return load_dispatcher()
 
     def _order(self, first_entry: int, entries: int, threads: int) -> "array[int]":
         """The words of an `Order`."""

@@ -22,9 +22,9 @@ from fuseline.tools.outcomes import (
     OUTPUT_TOLERANCE,
     Footprint,
     Outcome,
+    excusing,
     in_bfloat16,
     in_own_process,
-    reason_for,
     resident_bytes,
     take_rounded,
 )
@@ -108,18 +108,16 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
         raise SubjectError(
             f"{heat.subject.name} fails in plain PyTorch on an input of shape {shape}: {error}"
         ) from error
-    entries, absent, errors = {}, {}, {}
+    entries, absent, errors = {}, dict[str, str](), {}
 
     def admit(name: str, contender: Contender, judge: Callable[[list[Tensor]], None]) -> None:
-        try:
+        with excusing(name, absent):
             entry = enter(contender, heat.training)
             checked = entry if checks_training == heat.training else enter(contender, checks_training)
             results = checked.results()
             entry.step()
             judge(results)
             entries[name] = entry
-        except Exception as error:
-            absent[name] = reason_for(error)
 
     def note_error(name: str, results: list[Tensor]) -> None:
         errors[name] = relative_error(results[0], expected[0])

@@ -24,9 +24,9 @@ from fuseline.tools.outcomes import (
     OUTPUT_TOLERANCE,
     Footprint,
     Outcome,
+    excusing,
     in_bfloat16,
     in_own_process,
-    reason_for,
     resident_bytes,
     take_rounded,
 )
@@ -65,18 +65,16 @@ def _race(heat: FileHeat, peers: Sequence[str], rounds: int) -> Outcome:
     starts: dict[str, Callable[[], Any]] = {EAGER: lambda: partial(model.compute_plainly, wide=False)}
     if isinstance(model, OnnxModel):
         starts = {name: partial(start, heat.path, threads) for name, start in RUNTIMES.items()}
-    entries, absent, errors = {OURS: partial(model.compute, arrays)}, {}, {}
+    entries, absent, errors = {OURS: partial(model.compute, arrays)}, dict[str, str](), {}
 
     def admit(name: str, start: Callable[[], Any]) -> float | None:
         """How far its outputs are from ours."""
-        try:
+        with excusing(name, absent):
             pairs = list(zip(ours, (run := partial(start(), arrays))(), strict=True))
-        except Exception as error:
-            absent[name] = reason_for(error)
-            return None
-        entries[name] = run
-        # A class that is chosen from nearly equal scores may differ.
-        return max((relative_error(*pair) for pair in pairs if numpy.asarray(pair[1]).dtype.kind == "f"), default=0)
+            entries[name] = run
+            # A class that is chosen from nearly equal scores may differ.
+            return max((relative_error(*pair) for pair in pairs if numpy.asarray(pair[1]).dtype.kind == "f"), default=0)
+        return None
 
     for name in (name for name in starts if name in peers):
         if (worst := admit(name, starts[name])) and worst > OUTPUT_TOLERANCE:

@@ -3,8 +3,9 @@
 import multiprocessing
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -78,11 +79,15 @@ def in_own_process(function: Callable[..., Result], *arguments: object) -> Resul
         return pool.submit(function, *arguments).result()
 
 
-def reason_for(error: Exception) -> str:
-    """Why a contender is absent."""
-    if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed"
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+@contextmanager
+def excusing(name: str, absent: dict[str, str]) -> Iterator[None]:
+    """If a contender fails, this notes why it is absent, and the race goes on."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        absent[name] = f"{error.name} is not installed"
+    except Exception as error:
+        absent[name] = (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 def resident_bytes(name: str) -> int | None:

@@ -6,14 +6,15 @@ a *run* of cells along the width, whose results stay in registers. Depth and hei
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
 
 from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, Variable, dot, unravel
 from fuseline.codegen.cpu.expansion import Expansion
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
+from fuseline.codegen.cpu.gradient_boxes import StagedBox, stage_each_box
 from fuseline.codegen.cpu.lookahead import Lookahead
 from fuseline.codegen.cpu.staging import (
     Channels,
@@ -21,16 +22,14 @@ from fuseline.codegen.cpu.staging import (
     Side,
     add_to_share,
     channel_block,
-    each_box_of_share,
     each_live_row,
     each_tap,
     locate_box,
     make_sides,
-    next_box_of_share,
     parts_of,
 )
 from fuseline.codegen.cpu.task import Task
-from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
+from fuseline.codegen.cpu.winograd import input_matrices, output_matrices
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Pool, Tiled
 from fuseline.ir.layout import ceil_divide, dense_strides
 from fuseline.ir.terms import Shape
@@ -164,26 +163,17 @@ def generate_depthwise_gradient(task: Task, kernel: CorrelateGradient, whole: Co
     inputs, outputs = make_sides(task, kernel, gradient=True)
     share, block = unravel(task.index, [kernel.output_blocks])
     channels = channel_block(task, block, kernel.schedule.output_block, kernel.convolution.output_channels)
-    sums, run = task.offset(task.argument(kernel.argument), share * kernel.filters.elements), kernel.schedule.rows[-1]
+    run = kernel.schedule.rows[-1]
     passes = math.prod(kernel.filters.direct_taps) // math.prod(_taps_together(kernel))
     turns = passes * ceil_divide(kernel.schedule.output_block, task.lanes) * math.prod(kernel.schedule.box) // run
-    with each_box_of_share(task, kernel, share) as (number, has_sums):
-        # Whole runs are staged, with zeros for what lies beyond the field.
-        place = locate_box(task, kernel, number)
-        place = replace(place, cells=[*place.cells[:-1], (place.cells[-1] + (run - 1)) // run * run])
-        inputs.load(kernel.prologue, place, channels)
-        with equal_where_flat(whole, inputs, outputs, place, channels) if whole else nullcontext():
-            inputs.transform(input_matrices(kernel), place, channels, to_slots=True)
-            outputs.load(kernel.gradient_prologue, place, channels)
-            outputs.transform(gradient_matrices(kernel), place, channels, to_slots=True)
-            upcoming = [outputs.upcoming(whole.epilogue, place, channels)] if whole else []
-            upcoming += next_box_of_share(task, kernel, number, (inputs, channels), (outputs, channels))
-            lookahead = Lookahead(task, kernel, upcoming, turns + (_convolution_turns(whole) if whole else 0))
-            _sum_runs(kernel, inputs, outputs, place, channels, sums, has_sums, lookahead)
-            if whole:
-                _convolve(whole, inputs, outputs, place, channels, lookahead)
+
+    def multiply(box: StagedBox) -> None:
+        _sum_runs(kernel, inputs, outputs, channels, box)
         if whole:
-            outputs.run(whole.epilogue, place, channels, parts_of(whole, place))
+            _convolve(whole, inputs, outputs, box.place, channels, box.lookahead)
+
+    turns += _convolution_turns(whole) if whole else 0
+    stage_each_box(kernel, whole, share, ((inputs, channels), (outputs, channels)), turns, multiply, run)
 
 
 def _taps_together(kernel: CorrelateGradient) -> Shape:
@@ -192,16 +182,8 @@ def _taps_together(kernel: CorrelateGradient) -> Shape:
     return max(fitting, key=lambda sizes: (sizes[-1], math.prod(sizes)))
 
 
-def _sum_runs(
-    kernel: CorrelateGradient,
-    inputs: Side,
-    outputs: Side,
-    place: Place,
-    channels: Channels,
-    sums: Register,
-    has_sums: Register,
-    lookahead: Lookahead,
-) -> None:
+def _sum_runs(kernel: CorrelateGradient, inputs: Side, outputs: Side, channels: Channels, box: StagedBox) -> None:
+    place, sums, has_sums, lookahead = box
     task, together, run = inputs.task, _taps_together(kernel), kernel.schedule.rows[-1]
     with (
         task.loop(0, math.prod(kernel.filters.points)) as position,

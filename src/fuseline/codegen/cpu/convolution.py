@@ -5,13 +5,13 @@ position of the transformed tile. Direct axes keep their taps inside that produc
 is the case with one position and no transforms.
 """
 
-from contextlib import nullcontext
 from itertools import product
 from math import prod
 
-from fuseline.codegen.cpu.code import Register, dot, unravel
+from fuseline.codegen.cpu.code import dot, unravel
 from fuseline.codegen.cpu.coming_weights import ComingWeights
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
+from fuseline.codegen.cpu.gradient_boxes import StagedBox, stage_each_box
 from fuseline.codegen.cpu.lookahead import Lookahead, turns_in
 from fuseline.codegen.cpu.product import UNROLL, RegisterTile, TileOfPairedRows, TileOfPairedTerms, grid_offsets
 from fuseline.codegen.cpu.staging import (
@@ -20,16 +20,14 @@ from fuseline.codegen.cpu.staging import (
     Side,
     add_to_share,
     channel_block,
-    each_box_of_share,
     each_live_row,
     each_tap,
     locate_box,
     make_sides,
-    next_box_of_share,
     parts_of,
 )
 from fuseline.codegen.cpu.task import Task
-from fuseline.codegen.cpu.winograd import gradient_matrices, input_matrices, output_matrices
+from fuseline.codegen.cpu.winograd import input_matrices, output_matrices
 from fuseline.ir.kernels import Correlate, CorrelateGradient
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide
 
@@ -116,38 +114,22 @@ def generate_gradient(task: Task, kernel: CorrelateGradient, whole: Correlate | 
     results = channel_block(task, output_block, schedule.output_block, filters.output_channels, filters.groups)
     input_block = results.group * kernel.input_blocks + input_block
     sources = channel_block(task, input_block, schedule.input_block, filters.input_channels, filters.groups)
-    sums = task.offset(task.argument(kernel.argument), share * filters.elements)
     tiles = prod(map(ceil_divide, (*filters.direct_taps, schedule.input_block), schedule.rows))
     turns = tiles * ceil_divide(schedule.output_block, filters.columns) * turns_in(schedule.box)
-    with each_box_of_share(task, kernel, share) as (number, has_sums):
-        place = locate_box(task, kernel, number)
-        inputs.load(kernel.prologue, place, sources)
-        with equal_where_flat(whole, inputs, outputs, place, results) if whole else nullcontext():
-            inputs.transform(input_matrices(kernel), place, sources, to_slots=True)
-            outputs.load(kernel.gradient_prologue, place, results)
-            outputs.transform(gradient_matrices(kernel), place, results, to_slots=True)
-            upcoming = [outputs.upcoming(whole.epilogue, place, results)] if whole else []
-            upcoming += next_box_of_share(task, kernel, number, (inputs, sources), (outputs, results))
-            lookahead = Lookahead(task, kernel, upcoming, turns + (_correlation_turns(whole) if whole else 0))
-            _sum_cells(task, kernel, inputs, outputs, place, sources, results, sums, has_sums, lookahead)
-            if whole:
-                _correlate(task, whole, inputs, outputs, place, results, lookahead)
+
+    def multiply(box: StagedBox) -> None:
+        _sum_cells(kernel, inputs, outputs, sources, results, box)
         if whole:
-            outputs.run(whole.epilogue, place, results, parts_of(whole, place))
+            _correlate(task, whole, inputs, outputs, box.place, results, box.lookahead)
+
+    turns += _correlation_turns(whole) if whole else 0
+    stage_each_box(kernel, whole, share, ((inputs, sources), (outputs, results)), turns, multiply)
 
 
 def _sum_cells(
-    task: Task,
-    kernel: CorrelateGradient,
-    inputs: Side,
-    outputs: Side,
-    place: Place,
-    sources: Channels,
-    results: Channels,
-    sums: Register,
-    has_sums: Register,
-    lookahead: Lookahead,
+    kernel: CorrelateGradient, inputs: Side, outputs: Side, sources: Channels, results: Channels, box: StagedBox
 ) -> None:
+    task, (place, sums, has_sums, lookahead) = inputs.task, box
     schedule, filters, lanes = kernel.schedule, kernel.filters, task.lanes
     tile_stride, position_stride, *row_strides, _ = filters.strides
     source_vector, result_vector = inputs.slot_layout.vector_stride, outputs.slot_layout.vector_stride

@@ -71,6 +71,12 @@ def compile_object(text: str, cpu: Host) -> bytes:
         return bytes(machine.emit_object(_optimized(text, cpu, machine)))
 
 
+def try_passes(cpu: Host) -> bool:
+    """Raises if this llvmlite lacks a part of what we use. It reads next to none of LLVM's code into memory."""
+    with _lock:
+        return _optimized("", cpu, _shared_machine(cpu)) is not None
+
+
 def compile_assembly(text: str, cpu: Host) -> str:
     """The same code for reading, with LLVM's comments. The CPU may be of any architecture."""
     with _lock:

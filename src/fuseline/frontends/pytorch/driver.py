@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from fuseline.codegen.cpu import jit
 from fuseline.frontends.pytorch.fallbacks import PyTorchFrontend
 from fuseline.frontends.pytorch.tensors import CPU, TensorResources
 from fuseline.ir.bounds import verify_program
@@ -19,6 +18,7 @@ from fuseline.perf.gpu import H100, STAND_INS, Card, describe_card
 from fuseline.perf.machine import Machine, current_machine
 from fuseline.plan.options import Options, options_for
 from fuseline.runtime import threads as thread_pools
+from fuseline.runtime.kernels import require_llvm
 from fuseline.runtime.launch import CpuKernels
 from fuseline.runtime.runner import Runner
 from fuseline.settings import is_off, read_settings
@@ -69,7 +69,7 @@ def has_no_kernels_at_all() -> bool:
 @cache
 def _why_no_llvm() -> str | None:
     try:
-        jit.start()
+        require_llvm()
         thread_pools.pytorch_threads()
     except Exception as error:
         reason = f"its code generator cannot start: {error}"

@@ -8,7 +8,6 @@ from torch import Tensor
 from fuseline.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, DType
 from fuseline.ir.layout import significant
 from fuseline.ir.terms import Value
-from fuseline.perf.machine import default_threads
 from fuseline.runtime.arrays import lent_by
 from fuseline.runtime.pool import pool
 from fuseline.runtime.threads import Dispatch, best_threads
@@ -63,4 +62,4 @@ class TensorResources:
         return view.set_(buffer.untyped_storage(), 0, value.shape, value.strides or ())
 
     def threads(self) -> tuple[int, Dispatch]:
-        return (count := default_threads()), best_threads(count)
+        return best_threads()

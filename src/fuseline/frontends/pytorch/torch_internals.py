@@ -4,13 +4,11 @@ Dynamo takes seconds to import, and the fused layers do without it, so it is imp
 """
 
 import ast
-import gc
 import logging
 import os
 import pkgutil
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -21,6 +19,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 from torch.autograd import forward_ad
+
+from fuseline.process import collecting_seldom
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -109,22 +109,11 @@ def tracing() -> Iterator[None]:
     from torch._dynamo.convert_frame import compile_lock
 
     # `keep_saved_tensors_intact` finds the trace through the context.
-    with compile_lock, _collecting_seldom(), torch._guards.tracing(torch._guards.TracingContext(None)):
+    with compile_lock, collecting_seldom(), torch._guards.tracing(torch._guards.TracingContext(None)):
         # Where threads share this flag, another's compiled call would take the trace for its own without it.
         shared = "_is_compiling_flag" in vars(torch.compiler)
         with _set(vars(torch.compiler), {"_is_compiling_flag": True} if shared else {}):
             yield
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """A trace makes millions of objects that last, and walking them again and again is a seventh of its time."""
-    young, *older = gc.get_threshold()
-    try:
-        gc.set_threshold(young and max(young, 50_000), *older)
-        yield
-    finally:
-        gc.set_threshold(young, *older)
 
 
 @contextmanager
@@ -270,7 +259,7 @@ def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager
                 compile_lock,
                 around(attempt := Attempt(frame.f_code)),
                 _tracer_settings(attempt),
-                _collecting_seldom(),
+                collecting_seldom(),
             ):
                 breaks.clear()
                 result = convert(frame, *arguments)
@@ -548,13 +537,6 @@ def global_tensor(piece: torch.Tensor, mesh: Any, sbp: Any, shape: Sequence[int]
 
     spec = DTensorSpec(mesh, sbp, TensorMeta(torch.Size(shape), tuple(strides), piece.dtype))
     return DTensor(piece, spec, requires_grad=False)
-
-
-def is_any_optimizer_stepping() -> bool:
-    """On any thread. The wrapper that is looked for walks the table of hooks, and then takes the step."""
-    wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return any(frame.f_code is wrapper for stack in stacks for frame, _ in stack)
 
 
 def operator_names() -> list[str]:
