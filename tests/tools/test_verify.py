@@ -47,12 +47,13 @@ def broken_weight_gradient(monkeypatch, tmp_path):
     """The weight gradient of layers with 24 outputs leaves out one plane of each box."""
     sum_cells = convolution._sum_cells
 
-    def faulty(task, kernel, inputs, outputs, place, *rest):
+    def faulty(kernel, *others):
         # Beside an input gradient, the two sides are swapped.
-        layer = kernel.convolution
+        layer, (*sides, box) = kernel.convolution, others
         if (layer.input_channels if layer.with_gradient else layer.output_channels) == 24:
-            place = replace(place, cells=[place.cells[0], place.cells[1] - 1, *place.cells[2:]])
-        sum_cells(task, kernel, inputs, outputs, place, *rest)
+            samples, planes, *rest = box.place.cells
+            box = box._replace(place=replace(box.place, cells=[samples, planes - 1, *rest]))
+        sum_cells(kernel, *sides, box)
 
     compiled_kernel.cache_clear()
     monkeypatch.setenv("FUSELINE_CACHE", str(tmp_path))

@@ -225,6 +225,11 @@ def has_idle_outputs(axis: Axis) -> bool:
     return False
 
 
+def without_unread_end(axis: Axis) -> Axis:
+    read = ((axis.outputs - 1) * axis.stride + axis.reach - 1 - axis.padding) // axis.spread + 1
+    return axis._replace(inputs=max(1, min(axis.inputs, read)))
+
+
 def winograd_tiles(axis: Axis) -> Shape:
     """The smallest and the largest that an axis can take, or none."""
     axis = _cut_in_grids(axis, 1).axis if _has_grids(axis) else axis

@@ -9,7 +9,7 @@ from fuseline.ir.dtypes import INT16, UINT8
 from fuseline.ir.graph import Anchor, Convolve, MaxPool, MaxPoolGradient, Node, Reduce, View, WeightGradient
 from fuseline.ir.layout import channels_last, dense_strides, planned, round_up, significant, step_in_planes
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, WIDTH, Shape, Value
-from fuseline.ir.tiling import Convolution, describe_convolution
+from fuseline.ir.tiling import Convolution, describe_convolution, without_unread_end
 from fuseline.perf.machine import Machine
 from fuseline.perf.schedule import filling_vectors
 from fuseline.plan.bodies import Placement
@@ -92,6 +92,9 @@ def form_of(node: Node, read: list[Placement], batch: int, machine: Machine) -> 
     convolution, steps = describe_convolution(
         source, node.inputs[1].shape if gradient else result, operation.window, transposed, pooling
     )
+    if gradient:
+        # What the layer never reads may be NaN, and a run of outputs past the last would multiply it with their zeros.
+        convolution = convolution._replace(axes=tuple(map(without_unread_end, convolution.axes)))
     in_planes = convolution._replace(steps_in_planes=(longest_step(read) * steps[-1], 0))
     # A planar kernel would have to gather a field that is channels-last.
     is_mixed = any(each.strides[CHANNEL] == 1 and each.strides[WIDTH] > 0 for each in read)

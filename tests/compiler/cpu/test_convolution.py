@@ -1,6 +1,7 @@
 """The convolution kernels under every kind of schedule, not only the ones that the planner likes."""
 
 from random import Random
+from unittest import mock
 
 import pytest
 import torch
@@ -220,7 +221,8 @@ def test_output_padding_holds_real_sums():
 @settings(max_examples=1)
 @given(random=strategies.randoms())
 def test_each_algorithm_with_mean_100_on_sizes_off_the_tile(tile, inputs, outputs, random):
-    with any_schedule(random, tile):
+    # On some CPUs so few channels would get a planar kernel, which has no tiles.
+    with any_schedule(random, tile), mock.patch("fuseline.perf.schedule._can_be_planar", lambda *_: False):
         ran = assert_matches_float64(nn.Conv3d(inputs, outputs, 3, padding=1), 100 + torch.randn(2, inputs, 7, 9, 13))
     assert {kernel.schedule.tile for kernel in ran.kernels(Tiled)} == {tile}
 

@@ -40,9 +40,10 @@ def test_both_gradients_in_one_kernel(layer, random, target):
     [
         (lambda: nn.Conv1d(16, 16, 3, 2), 63),
         (lambda: nn.Conv1d(16, 16, 5, 3, groups=16), 62),
+        (lambda: nn.Conv1d(16, 16, 4, 7, groups=16), 63),
         (lambda: nn.Conv1d(16, 16, 2, 3), 32),
     ],
-    ids=["tail", "depthwise", "between windows"],
+    ids=["tail", "depthwise", "depthwise with gaps", "between windows"],
 )
 def test_a_nan_that_the_layer_never_reads_stays_out_of_its_weight_gradient(layer, unread, monkeypatch):
     monkeypatch.setattr(joining, "sharing_pays", lambda *_: True)
@@ -54,7 +55,8 @@ def test_a_nan_that_the_layer_never_reads_stays_out_of_its_weight_gradient(layer
     assert_close(model.weight.grad, reference.weight.grad)
 
 
-def test_a_constant_gradient_still_reaches_the_weights(guarded_buffers):
+def test_a_constant_gradient_still_reaches_the_weights(guarded_buffers, monkeypatch):
+    monkeypatch.setattr(joining, "sharing_pays", lambda *_: True)
     layer, x = nn.Conv3d(16, 16, 3, bias=False), torch.randn(1, 16, 34, 34, 34, requires_grad=True)
     reference, exact = copy.deepcopy(layer).double(), x.detach().double().requires_grad_()
     with recording() as events:

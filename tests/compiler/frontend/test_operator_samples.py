@@ -3,6 +3,7 @@
 import os
 import random
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -36,7 +37,9 @@ OPERATORS = [*(f"nn.functional.{name}" for name in FUNCTIONAL.split()), *OTHERS.
 
 @cache
 def operator_infos():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would forbid setting PyTorch's flags for the rest of the process.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return {f"{info.name}:{info.variant_test_name}".removesuffix(":"): info for info in op_db}
 
