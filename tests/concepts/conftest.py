@@ -49,3 +49,10 @@ def neural():
             Node(Continuous("size"), ["b", "z"], nn.Linear(4, 2)),
         ]
     ).double()
+
+
+@pytest.fixture(params=["few rows", "any rows"])
+def each_exact_way(request, monkeypatch):
+    """Runs a test with the exact engine's way for a few rows, and again without."""
+    if request.param == "any rows":
+        monkeypatch.setattr("fuseline.concepts.engines.flat_tree.MOST_ROWS", 0)

@@ -24,6 +24,7 @@ from fuseline.concepts import (
 )
 
 ROWS = 3
+pytestmark = pytest.mark.usefixtures("each_exact_way")
 
 
 def close(actual, expected):

@@ -8,7 +8,7 @@ from fuseline.concepts.activation_vectors import ConceptVector
 from fuseline.concepts.answer import Answer, ImpossibleEvidenceError
 from fuseline.concepts.bif.reading import read_bif
 from fuseline.concepts.bif.writing import write_bif
-from fuseline.concepts.conditionals import Conditional, Table
+from fuseline.concepts.conditionals import Conditional, Lazy, Table
 from fuseline.concepts.counterfactuals import counterfactual
 from fuseline.concepts.curves import intervention_curve
 from fuseline.concepts.effects import causal_effect, expected_information
@@ -25,9 +25,11 @@ from fuseline.concepts.models.deep_reasoner import DeepConceptReasoner
 from fuseline.concepts.models.embedding import ConceptEmbeddingModel
 from fuseline.concepts.models.graph import CausalBottleneck, GraphBottleneck
 from fuseline.concepts.models.memory_reasoner import ConceptMemoryReasoner
-from fuseline.concepts.network import Network, Node
+from fuseline.concepts.network import Network
+from fuseline.concepts.nodes import Node, Potential
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.question import Question
-from fuseline.concepts.variables import Binary, Categorical, Continuous, Embedding, Ordinal
+from fuseline.concepts.variables import Binary, Categorical, Continuous, Embedding, MultivariateNormal, Ordinal
 
 __all__ = [
     "AncestralInference",
@@ -51,9 +53,13 @@ __all__ = [
     "GraphBottleneck",
     "ImportanceInference",
     "ImpossibleEvidenceError",
+    "Lazy",
+    "MultivariateNormal",
     "Network",
     "Node",
     "Ordinal",
+    "Plate",
+    "Potential",
     "Question",
     "RejectionInference",
     "Table",

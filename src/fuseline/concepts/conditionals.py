@@ -1,13 +1,14 @@
-"""Conditionals that take their parents one by one."""
+"""Conditionals that take their parents one by one, and those that size themselves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fuseline.concepts.logarithms import log, tolerance
+from fuseline.concepts.variables import Discrete, Variable
 
 
 class Conditional(nn.Module):
@@ -60,3 +61,43 @@ class Table(Conditional):
 
     def extra_repr(self) -> str:
         return "×".join(map(str, self.logits.shape))
+
+
+class Constant(nn.Module):
+    """Learned numbers for a variable without parents. They start at zero."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self) -> Tensor:
+        return self.bias
+
+
+class Lazy(nn.Module):
+    """A conditional that the network builds once it knows the sizes, as `make(inputs, outputs, **options)`.
+
+    `Lazy(nn.Linear)` is a linear layer, and `Lazy(Table)` a table of equal probabilities. Any other becomes a learned
+    vector where there are no parents to read.
+    """
+
+    def __init__(self, make: Callable[..., nn.Module], **options: Any) -> None:
+        super().__init__()
+        if isinstance(make, nn.Module) or not callable(make):
+            raise TypeError(f"Lazy takes a class such as nn.Linear, or a function of two sizes, not {make!r}")
+        self.make, self.options = make, options
+
+    def build(self, parents: Sequence[Variable], variable: Variable) -> nn.Module:
+        if self.make is Table:
+            shape = []
+            for member in (*parents, variable):
+                if not isinstance(member, Discrete):
+                    raise ValueError(f"a table needs states, and {member.name!r} has none; use Lazy(nn.Linear)")
+                shape.append(len(member.states))
+            return Table(torch.full(shape, 1 / shape[-1], dtype=self.options.get("dtype")), **self.options)
+        if not parents:
+            return Constant(variable.outputs)
+        module = self.make(sum(parent.width for parent in parents), variable.outputs, **self.options)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Lazy made a {type(module).__name__} for {variable.name!r}, not an nn.Module")
+        return module

@@ -15,9 +15,11 @@ from fuseline.concepts.engines.exact import ExactInference
 from fuseline.concepts.evidence import Values
 from fuseline.concepts.logarithms import log
 from fuseline.concepts.names import unknown
-from fuseline.concepts.network import Network, Node
+from fuseline.concepts.network import Network
+from fuseline.concepts.nodes import Node
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.question import Names, Question
-from fuseline.concepts.variables import Continuous, Discrete, Embedding, Variable
+from fuseline.concepts.variables import Continuous, Discrete, Embedding, Normal, Variable
 
 Coupling = Callable[[Tensor, Tensor], Tensor]
 """From the real and the imagined distribution to P(imagined state | real state), as [rows, real, imagined]."""
@@ -42,6 +44,7 @@ def counterfactual(
         raise unknown("noise model", noise, COUPLINGS)
     if isinstance(engine, BaseInference):
         raise TypeError(f"an engine is built for the twin network, so give its class: engine={type(engine).__name__}")
+    network.require_directed("a counterfactual")
     asked = Question(network, variables, evidence).variables
     settings = Question(network, [], do=do).do
     nodes = [network.node(name) for name in network.names]
@@ -50,12 +53,9 @@ def counterfactual(
         if name in settings or any(parent in twins for parent in network.parents(name)):
             twins[name] = f"{name} (imagined)"
             nodes.append(_twin(network, name, twins, COUPLINGS[noise]))
-        if name in settings and not settings[name].everywhere and isinstance(network.variables[name], Continuous):
+        if name in settings and not settings[name].everywhere and isinstance(network.variables[name], Normal):
             raise ValueError(f"a counterfactual sets the continuous {name!r} in all rows or in none")
-    imagined_do = {
-        twins[name]: given.value if isinstance(network.variables[name], Continuous) else do[name]
-        for name, given in settings.items()
-    }
+    imagined_do = {twins[name]: given for name, given in settings.items()}
     answer = engine(Network(nodes))([twins.get(name, name) for name in asked], evidence, imagined_do)
     marginals = {name: answer[twins.get(name, name)] for name in asked}
     for name in asked:
@@ -67,11 +67,13 @@ def counterfactual(
 def _twin(network: Network, name: str, twins: dict[str, str], coupling: Coupling) -> Node:
     node, variable = network.node(name), network.variables[name]
     # Once the real world is known, an imagined number is no longer random.
-    twin = (
-        Embedding(twins[name], 1)
-        if isinstance(variable, Continuous)
-        else dataclasses.replace(variable, name=twins[name])
-    )
+    if isinstance(variable, Plate):
+        columns = len(variable.kind.states) if isinstance(variable.kind, Discrete) else variable.kind.width
+        twin: Variable = Embedding(twins[name], len(variable.members) * columns)
+    elif isinstance(variable, Normal):
+        twin = Embedding(twins[name], variable.width)
+    else:
+        twin = dataclasses.replace(variable, name=twins[name])
     if node.conditional is None:
         return Node(twin)
     imagined = [twins.get(parent, parent) for parent in node.parents]
@@ -90,7 +92,12 @@ class _Twin(Conditional):
 
     def forward(self, *parents: Tensor) -> Tensor:
         values, variable = dict(zip(self.inputs, parents, strict=True)), self.node.variable
-        imagined: Tensor = self.node(self.kinds, [values[name] for name in self.imagined])
+        read = [
+            # The twin of a plate is an embedding, and so has lost the members' axis.
+            values[name].flatten(1).unflatten(1, (len(kind.members), -1)) if isinstance(kind, Plate) else values[name]
+            for name, kind in zip(self.imagined, self.kinds, strict=True)
+        ]
+        imagined: Tensor = self.node(self.kinds, read)
         if isinstance(variable, Embedding):
             return imagined
         real: Tensor = self.node(self.kinds, [values[name] for name in self.node.parents])
@@ -98,7 +105,8 @@ class _Twin(Conditional):
         if isinstance(variable, Discrete):
             moves = self.coupling(real.double().exp(), imagined.double().exp())
             return log((value.unsqueeze(-1) * moves).sum(1)).to(value.dtype)
-        return imagined[:, :1] + (value - real[:, :1]) * (imagined[:, 1:] - real[:, 1:]).exp()
+        assert isinstance(variable, Normal)
+        return variable.from_noise(imagined, variable.to_noise(real, value))
 
 
 def gumbel_coupling(real: Tensor, imagined: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.logarithms import tolerance
+from fuseline.concepts.names import unknown
 from fuseline.concepts.tracing import untraced
-from fuseline.concepts.variables import Binary, Continuous, Discrete, Embedding, Variable
+from fuseline.concepts.variables import Binary, Continuous, Discrete, Embedding, MultivariateNormal, Variable
 
 Value = str | float | Sequence[Any] | Mapping[str, float] | Tensor | None
 Values = Mapping[str, Value]
@@ -34,9 +35,24 @@ class Given:
     position: int | None = None
     """That of the state, if one name was given for all rows. Indexing with it is faster than with a tensor."""
 
+    @property
+    def certain(self) -> Tensor:
+        """The rows that leave a discrete variable only one state."""
+        return self.present & ((self.value != 0).sum(-1) <= 1)
+
     def over(self, other: Tensor, own: Tensor | None = None) -> Tensor:
         """This value, or `own` in its place, in the rows that say something, and `other` in the rest."""
         return torch.where(self.present.unsqueeze(-1), self.value if own is None else own, other)
+
+
+def as_values(values: object, variables: Mapping[str, Variable], argument: str) -> dict[str, Value]:
+    """What was passed as `argument`, by the names of the variables of which it says something."""
+    if not isinstance(values, Mapping | None):
+        raise TypeError(f"{argument} is a dict from variables' names to values, not a {type(values).__name__}")
+    for name in values or ():
+        if name not in variables:
+            raise unknown("variable of this network", name, variables)
+    return {name: value for name, value in (values or {}).items() if value is not None}
 
 
 def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool = False) -> Given:
@@ -45,6 +61,8 @@ def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool 
         return _discrete(variable, value, like, likelihood)
     if isinstance(variable, Continuous):
         return _continuous(variable, value, like)
+    if isinstance(variable, MultivariateNormal):
+        return _vectors(variable, value, like)
     if not isinstance(value, Tensor) or value.ndim == 0:
         raise TypeError(f"{variable.name!r} takes a tensor with rows first, not {value!r}")
     if isinstance(variable, Embedding) and variable.size is not None:
@@ -162,6 +180,25 @@ def _continuous(variable: Continuous, value: Any, like: Tensor) -> Given:
     absent = numbers.isnan()
     everywhere = not absent.any()
     return Given(numbers.masked_fill(absent, 0).unsqueeze(-1), ~absent, everywhere, known=everywhere)
+
+
+@untraced
+def _vectors(variable: MultivariateNormal, value: Any, like: Tensor) -> Given:
+    if isinstance(value, list | tuple) and any(hasattr(row, "__len__") for row in value):
+        value = [[math.nan] * variable.size if row is None else row for row in value]
+    advice = f"{variable.name!r} takes {variable.size} numbers a row, with None or only NaN in a row that is unseen"
+    try:
+        numbers = torch.atleast_2d(torch.as_tensor(value, dtype=like.dtype, device=like.device))
+    except (TypeError, ValueError):
+        raise TypeError(f"{advice}, not {value!r}") from None
+    if math.prod(numbers.shape[1:]) != variable.size:
+        raise ValueError(f"{advice}, not the shape {list(numbers.shape)}")
+    numbers = numbers.flatten(1)
+    absent = numbers.isnan().all(1)
+    if (wrong := ~numbers.isfinite().all(1) & ~absent).any():
+        raise ValueError(f"{advice}, but row {int(wrong.nonzero()[0])} has some that are NaN or infinite")
+    everywhere = not absent.any()
+    return Given(numbers.masked_fill(absent.unsqueeze(1), 0), ~absent, everywhere, known=everywhere)
 
 
 def _column(variable: Variable, value: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def score_variable(variable: Variable, predicted: Tensor, labels: Value) -> Scor
     if not len(truth) or predicted.isnan().any():
         return Score(len(truth))
     if not isinstance(variable, Discrete):
-        return Score(len(truth), rmse=float((predicted - truth[:, 0]).square().mean().sqrt()))
+        return Score(len(truth), rmse=float((predicted.view_as(truth) - truth).square().mean().sqrt()))
     if (truth.amax(-1) < 1).any():
         raise ValueError(f"scores need one true state in each row, but the labels of {variable.name!r} are uncertain")
     confidence, guess = predicted.max(-1)

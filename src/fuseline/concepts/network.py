@@ -1,91 +1,61 @@
-"""A directed acyclic graph of variables, each with a conditional."""
+"""A directed acyclic graph of variables, each with a conditional, and any undirected potentials among them."""
 
 import graphlib
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fuseline.concepts.conditionals import Conditional, Table
-from fuseline.concepts.drawing import graph_dot, graph_svg
-from fuseline.concepts.names import as_names, require_distinct, require_order, unknown
-from fuseline.concepts.variables import Discrete, Embedding, Variable
-
-
-class Node(nn.Module):
-    """A variable, its parents' names, and the conditional that predicts it from them.
-
-    The conditional is a `Table`, a `Conditional`, or any other module. Such a module receives one parent as it is, or
-    several flattened and joined in this order, and returns `variable.outputs` numbers a row. A node without a
-    conditional is an input, which every query that depends on it must give.
-    """
-
-    def __init__(
-        self, variable: Variable, parents: str | Iterable[str] = (), conditional: nn.Module | None = None
-    ) -> None:
-        super().__init__()
-        if not isinstance(variable, Variable):
-            raise TypeError(f"a node starts with a variable, such as Binary('smoker'), not with {variable!r}")
-        if not isinstance(conditional, nn.Module | None):
-            raise TypeError(
-                f"the conditional of {variable.name!r} is a {type(conditional).__name__}; give a Table or an nn.Module"
-            )
-        require_order(parents, f"the parents of {variable.name!r}")
-        self.variable, self.parents, self.conditional = variable, as_names(parents), conditional
-        require_distinct(self.parents, f"the parents of {variable.name!r}")
-        if self.parents and conditional is None:
-            raise ValueError(f"{variable.name!r} has parents, so it needs a conditional")
-        if conditional is not None and variable.outputs < 1:
-            raise ValueError(f"{variable} has nothing to predict; give it a size of at least 1")
-
-    def forward(self, parents: list[Variable], values: list[Tensor]) -> Tensor:
-        """The prediction from the parents' values, all of which have the same rows."""
-        variable, conditional = self.variable, self.conditional
-        assert conditional is not None
-        if isinstance(conditional, Conditional):
-            if isinstance(variable, Discrete):
-                return self._checked(conditional(*values), len(variable.states), values).log_softmax(-1)
-            return self._checked(conditional(*values), variable.outputs, values)
-        inputs = [parent.encode(value) for parent, value in zip(parents, values, strict=True)]
-        if len(inputs) > 1:
-            inputs = [torch.cat([part.unsqueeze(-1).flatten(1) for part in inputs], 1)]
-        return variable.decode(self._checked(conditional(*inputs), variable.outputs, values))
-
-    def _checked(self, output: Tensor, size: int, values: list[Tensor]) -> Tensor:
-        name, rows = self.variable.name, values[0].shape[0] if values else 1
-        if not isinstance(output, Tensor):
-            raise TypeError(f"the conditional of {name!r} returned a {type(output).__name__}, not a tensor")
-        if output.numel() != rows * size or (values and output.shape[:1] != (rows,)):
-            raise ValueError(
-                f"the conditional of {name!r} returned the shape {list(output.shape)}, but {self.variable} takes "
-                f"{size} numbers for each of {rows} rows"
-            )
-        return output.reshape(rows, size)
-
-    def extra_repr(self) -> str:
-        return f"{self.variable}, parents={self.parents}"
+from fuseline.concepts.conditionals import Table
+from fuseline.concepts.drawing import Parents, graph_dot, graph_svg
+from fuseline.concepts.names import require_distinct, unknown
+from fuseline.concepts.nodes import Node, Potential, size_lazy_module, unfold_plate
+from fuseline.concepts.plates import Plate
+from fuseline.concepts.variables import Discrete, Embedding, Normal, Variable
 
 
 class Network(nn.Module):
     """A Bayesian network of nodes, given in any order.
 
+    With `potentials` it is a Markov network: its distribution is the product of all conditionals and potentials, scaled
+    to add up to one for each input.
+
     Its state dict holds the structure and the state names beside the weights, and loading checks them.
     """
 
     empty: Tensor
+    # These defaults are for networks that were pickled whole before there were plates and potentials.
+    plates: Mapping[str, Plate] = MappingProxyType({})
+    sealed_plates: tuple[Plate, ...] = ()
+    _has_potentials = False
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, nodes: Iterable[Node], *, potentials: Iterable[Potential] = ()) -> None:
         super().__init__()
-        nodes = list(nodes)
+        nodes, potentials = list(nodes), list(potentials)
         if not nodes or not all(isinstance(node, Node) for node in nodes):
-            raise TypeError("a network takes a list of at least one Node")
+            raise TypeError("a network takes a list of at least one Node, and any Potential in potentials=")
+        if not all(isinstance(potential, Potential) for potential in potentials):
+            raise TypeError("potentials= takes a list of Potential")
+        nodes = [part for node in nodes for part in unfold_plate(node)]
         self.names = tuple(node.variable.name for node in nodes)
         require_distinct(self.names, "the names of a network's variables")
         self.variables = {node.variable.name: node.variable for node in nodes}
-        self.inputs = tuple(node.variable.name for node in nodes if node.conditional is None)
+        self.plates = {name: variable for name, variable in self.variables.items() if isinstance(variable, Plate)}
+        read = {parent for node in nodes if not isinstance(node.variable, Plate) for parent in node.parents}
+        self.sealed_plates = tuple(
+            p for p in self.plates.values() if p.layer in self.variables and read.isdisjoint(p.names)
+        )
+        """Those with one layer, whose members no node reads on their own."""
+        weighed = {name for potential in potentials for name in self.members(potential.scope)}
+        self.inputs = tuple(
+            name
+            for name, node in zip(self.names, nodes, strict=True)
+            if node.conditional is None and not (name in weighed and isinstance(node.variable, Discrete))
+        )
         self.embeddings = tuple(name for name, variable in self.variables.items() if isinstance(variable, Embedding))
         self._parents = {node.variable.name: node.parents for node in nodes}
         for node in nodes:
@@ -98,6 +68,10 @@ class Network(nn.Module):
         keys = [f"{place}_" + re.sub(r"\W", "_", name) for place, name in enumerate(self.names)]
         self.nodes = nn.ModuleDict(dict(zip(keys, nodes, strict=True)))
         self._keys = dict(zip(self.names, keys, strict=True))
+        if potentials:
+            self.factors, self._has_potentials = nn.ModuleList(potentials), True
+        for potential in potentials:
+            self._check_potential(potential)
         # It follows `.to()`, and so knows the dtype and device of values. Tables take any dtype; other modules do not.
         weights = [weight for weight in self.parameters() if weight.is_floating_point()]
         narrowest = min(weights, key=lambda weight: weight.itemsize, default=torch.empty(0))
@@ -108,14 +82,47 @@ class Network(nn.Module):
         for parent in node.parents:
             if parent not in self.variables:
                 raise unknown(f"variable, so it cannot be a parent of {name!r}", parent, self.names)
+        size_lazy_module(node, [self.variables[parent] for parent in node.parents])
         if isinstance(node.conditional, Table):
-            family = (*node.parents, name)
-            shape = [len(self.states(member)) for member in family]
-            if list(node.conditional.logits.shape) != shape:
-                raise ValueError(
-                    f"the table of {name!r} has the shape {list(node.conditional.logits.shape)}, but the states of "
-                    f"{', '.join(family)} need {shape}"
-                )
+            self._check_shape(f"the table of {name!r}", node.conditional.logits, (*node.parents, name))
+
+    def _check_potential(self, potential: Potential) -> None:
+        size_lazy_module(potential, [self.variable(name) for name in potential.scope])
+        if potential.module is None:
+            self._check_shape(potential.title, potential.logits, potential.scope)
+        above = set(potential.scope)
+        for name in self.order[::-1]:
+            if name in above:
+                above.update(self._parents[name])
+                if isinstance(self.variables[name], Normal) and name not in self.inputs:
+                    raise ValueError(
+                        f"{potential.title} depends on the continuous {name!r}, so its weights cannot be added up; "
+                        f"make {name!r} an input, or give it states"
+                    )
+
+    def _check_shape(self, title: str, table: Tensor, family: Sequence[str]) -> None:
+        if list(table.shape) != (shape := [len(self.states(member)) for member in family]):
+            raise ValueError(
+                f"{title} has the shape {list(table.shape)}, but the states of {', '.join(family)} need {shape}"
+            )
+
+    @property
+    def potentials(self) -> tuple[Potential, ...]:
+        return tuple(cast(Iterable[Potential], self.factors)) if self._has_potentials else ()
+
+    def require_directed(self, user: str) -> None:
+        if self.potentials:
+            raise ValueError(
+                f"{user} needs a directed network, and this one has potentials. ExactInference and "
+                "BeliefPropagationInference take those"
+            )
+
+    def members(self, names: Iterable[str]) -> tuple[str, ...]:
+        """The names, with that of a plate replaced by its members'."""
+        plates = self.plates
+        return tuple(
+            each for name in names for each in (plates[name].names if name in plates else [self.variable(name).name])
+        )
 
     def variable(self, name: str) -> Variable:
         if name not in self.variables:
@@ -136,13 +143,17 @@ class Network(nn.Module):
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language."""
-        return graph_dot(self.variables, self._parents)
+        return graph_dot(*self._picture())
 
     def to_svg(self) -> str:
         """A drawing of the graph, which notebooks show by themselves."""
-        return graph_svg({name: self.variables[name] for name in self.order}, self._parents)
+        return graph_svg(*self._picture(self.order))
 
     _repr_svg_ = to_svg
+
+    def _picture(self, order: Sequence[str] = ()) -> tuple[dict[str, Variable], Parents, list[tuple[str, ...]]]:
+        variables = {name: self.variables[name] for name in order or self.names}
+        return variables, self._parents, [potential.scope for potential in self.potentials]
 
     def get_extra_state(self) -> list[dict[str, Any]]:
         return [
@@ -153,7 +164,7 @@ class Network(nn.Module):
                 "parents": list(self._parents[name]),
             }
             for name, variable in self.variables.items()
-        ]
+        ] + [{"kind": Potential.__name__, "scope": list(potential.scope)} for potential in self.potentials]
 
     def set_extra_state(self, state: list[dict[str, Any]]) -> None:
         # Weights of the right shape for states in another order would load, and then answer for the wrong state.

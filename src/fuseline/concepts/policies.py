@@ -46,7 +46,10 @@ def by_gradient(model: ConceptModel, do: Mapping[str, Tensor], candidates: Seque
             inputs = [nudges[name] for name in candidates]
             slopes = torch.autograd.grad(values[task].amax(-1).sum(), inputs, retain_graph=True, materialize_grads=True)
             # Probabilities add up to one, so only differences between their slopes have an effect.
-            spreads = [s.amax(-1) - s.amin(-1) if s.shape[-1] > 1 else s[..., 0].abs() for s in slopes]
+            spreads = [
+                s.amax(-1) - s.amin(-1) if isinstance(model.network.variables[name], Discrete) else s.norm(dim=-1)
+                for name, s in zip(candidates, slopes, strict=True)
+            ]
             sizes.append(torch.cat(spreads).T)
     return torch.stack(sizes).sum(0)
 

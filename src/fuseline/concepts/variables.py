@@ -1,9 +1,10 @@
 """The kinds of variable, and how each looks to the modules that predict it and read it."""
 
 import math
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -112,16 +113,95 @@ class Binary(Ordinal):
 
 
 @dataclass(frozen=True)
-class Continuous(Variable):
+class Normal(Variable):
+    """`width` numbers that are normally distributed.
+
+    A prediction holds their means, then the logarithms of the diagonal of their covariance's Cholesky factor, and then
+    that factor's entries below the diagonal, row by row.
+    """
+
+    @property
+    def outputs(self) -> int:
+        return self.width * (self.width + 3) // 2
+
+    def certain(self, value: Tensor) -> Tensor:
+        """The prediction of this value and no other."""
+        rest = value.new_zeros(*value.shape[:-1], self.outputs - 2 * self.width)
+        return torch.cat([value, torch.full_like(value, -torch.inf), rest], -1)
+
+    def from_noise(self, prediction: Tensor, noise: Tensor) -> Tensor:
+        """The value that standard normal noise stands for."""
+        mean, log_diagonal, below = self._parts(prediction)
+        value = mean + log_diagonal.exp() * noise
+        return value + (self._lower(below) * noise.unsqueeze(-2)).sum(-1) if below.shape[-1] else value
+
+    def to_noise(self, prediction: Tensor, value: Tensor) -> Tensor:
+        """The inverse of `from_noise`."""
+        mean, log_diagonal, below = self._parts(prediction)
+        if not below.shape[-1]:
+            return (value - mean) * torch.exp(-log_diagonal)
+        # The solver has no half precision.
+        wide = torch.promote_types(prediction.dtype, torch.float32)
+        factor, apart = self.cholesky(prediction).to(wide), (value - mean).unsqueeze(-1).to(wide)
+        noise: Tensor = torch.linalg.solve_triangular(factor, apart, upper=False)
+        return noise.squeeze(-1).to(prediction.dtype)
+
+    def log_density(self, prediction: Tensor, value: Tensor) -> Tensor:
+        """Without the last axis."""
+        terms = 0.5 * self.to_noise(prediction, value).square() + self._parts(prediction)[1]
+        return -terms.sum(-1) - self.width * math.log(math.tau) / 2
+
+    def cholesky(self, prediction: Tensor) -> Tensor:
+        """The lower triangular factor of the covariance."""
+        _, log_diagonal, below = self._parts(prediction)
+        return self._lower(below) + log_diagonal.exp().diag_embed()
+
+    def _parts(self, prediction: Tensor) -> Sequence[Tensor]:
+        return prediction.tensor_split([self.width, 2 * self.width], -1)
+
+    def _lower(self, below: Tensor) -> Tensor:
+        matrix = below.new_zeros(*below.shape[:-1], self.width, self.width)
+        rows, columns = torch.tril_indices(self.width, self.width, -1, device=below.device)
+        matrix[..., rows, columns] = below
+        return matrix
+
+
+@dataclass(frozen=True)
+class Continuous(Normal):
     """A normally distributed number. A module predicts its mean and the logarithm of its standard deviation."""
 
     @property
     def width(self) -> int:
         return 1
 
+
+@dataclass(frozen=True)
+class MultivariateNormal(Normal):
+    """A normally distributed vector of `size` numbers.
+
+    A module predicts the means, the logarithms of the diagonal of the covariance's Cholesky factor, and that factor's
+    entries below the diagonal, row by row. With `independent=True` there are none of the last.
+    """
+
+    size: int
+    independent: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.size, numbers.Integral) or self.size < 1:
+            raise ValueError(f"the size of {self.name!r} is a whole number above zero, not {self.size!r}")
+        object.__setattr__(self, "size", int(self.size))
+
+    @property
+    def width(self) -> int:
+        return self.size
+
     @property
     def outputs(self) -> int:
-        return 2
+        return 2 * self.size if self.independent else super().outputs
+
+    def _lower(self, below: Tensor) -> Tensor:
+        return below.new_zeros(self.size, self.size) if self.independent else super()._lower(below)
 
 
 @dataclass(frozen=True)
@@ -135,9 +215,3 @@ class Embedding(Variable):
         if self.size is None:
             raise ValueError(f"{self.name!r} needs its size, as in Embedding({self.name!r}, 64)")
         return self.size
-
-
-def log_density(prediction: Tensor, value: Tensor) -> Tensor:
-    """Of a continuous variable's value, without the last axis."""
-    mean, log_deviation = prediction.unbind(-1)
-    return -0.5 * ((value[..., 0] - mean) * torch.exp(-log_deviation)).square() - log_deviation - math.log(math.tau) / 2

@@ -15,7 +15,8 @@ from fuseline.concepts.bif.scanner import Scanner, Token, split
 from fuseline.concepts.conditionals import Table
 from fuseline.concepts.logarithms import tolerance
 from fuseline.concepts.names import unknown
-from fuseline.concepts.network import Network, Node
+from fuseline.concepts.network import Network
+from fuseline.concepts.nodes import Node
 from fuseline.concepts.variables import Categorical
 
 DISCRETE = re.compile(r"discrete\s*\[\s*(\d+)\s*\]", re.IGNORECASE)

@@ -15,6 +15,7 @@ from fuseline.concepts.network import Network
 
 def write_bif(network: Network, path: str | os.PathLike[str]) -> None:
     """Writes a network of tables. BIF has one kind of variable, so all are read back as categorical."""
+    network.require_directed("BIF")
     variables, tables = [], []
     for name in network.names:
         table = network.node(name).conditional

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, as_count, require_positive, require_possible
+from fuseline.concepts.engines.base import BaseInference, as_count, require_network, require_positive, require_possible
 from fuseline.concepts.engines.factors import BYTES, Factor, Factorization, align
 from fuseline.concepts.engines.memory import MEMORY_LIMIT, require_memory
 from fuseline.concepts.evidence import Values
@@ -40,20 +40,22 @@ class BeliefPropagationInference(BaseInference):
         damping: float = 0.0,
         memory_limit: float = MEMORY_LIMIT,
     ) -> None:
-        super().__init__(network)
+        super().__init__(require_network(network))
         require_positive(tolerance=tolerance, memory_limit=memory_limit)
         if not 0 <= damping < 1:
             raise ValueError(f"damping is at least 0 and below 1, not {damping!r}")
         self.iterations = as_count("iterations", iterations)
         self.tolerance, self.damping, self.memory_limit = tolerance, damping, memory_limit
 
-    def query(self, variables: Names = None, evidence: Values | None = None, do: Values | None = None) -> Answer:
-        question = Question(self.network, variables, evidence, do)
+    def query(
+        self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1
+    ) -> Answer:
+        question = Question(self.network, variables, evidence, do, batch_axes=batch_axes)
         layout = Factorization(question)
         for name in question.variables:
             if len(layout.needs(name)) > 1:
                 raise ValueError(f"the mean of {name!r} needs a joint posterior of its parents; use ExactInference")
-        scopes = layout.scopes.values()
+        scopes = layout.scopes
         # Backward keeps the work of every round.
         rounds = self.iterations if torch.is_grad_enabled() else 1
         working = rounds * BYTES * sum(2 * len(scope) * layout.cells(scope) for scope in scopes)
@@ -75,7 +77,7 @@ class BeliefPropagationInference(BaseInference):
         for name in question.variables:
             needed = layout.needs(name)
             marginals[name] = layout.marginal(name, beliefs[needed[0]][0] if needed else zero.new_ones(1))
-        return Answer(marginals, self.network.variables, converged=converged)
+        return question.answer(marginals, converged=converged)
 
     @untraced
     def _propagate(self, factors: list[Factor], sizes: dict[str, int], zero: Tensor) -> tuple[Messages, Tensor]:

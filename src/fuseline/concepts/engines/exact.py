@@ -1,22 +1,27 @@
 """Exact answers, in batches and with gradients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, require_positive, require_possible
+from fuseline.concepts.engines.base import BaseInference, require_network, require_positive, require_possible
 from fuseline.concepts.engines.elimination import Buckets, max_product, plan_buckets, sum_product
 from fuseline.concepts.engines.factors import BYTES, Factorization, Scope, align
+from fuseline.concepts.engines.flat_tree import answer_by_tree
 from fuseline.concepts.engines.memory import MEMORY_LIMIT, require_memory
 from fuseline.concepts.evidence import UNSEEN, Values
 from fuseline.concepts.names import require_distinct, require_order
 from fuseline.concepts.network import Network
 from fuseline.concepts.question import Names, Question
 from fuseline.concepts.variables import Discrete
+
+Result = TypeVar("Result")
 
 KEPT_COPIES = 2
 """Of every bucket: its conditional and its posterior. Recording gradients doubles that."""
@@ -48,23 +53,27 @@ class ExactInference(BaseInference):
     def __init__(
         self, network: Network, *, memory_limit: float = MEMORY_LIMIT, impossible: Literal["raise", "nan"] = "raise"
     ) -> None:
-        super().__init__(network)
+        super().__init__(require_network(network))
         require_positive(memory_limit=memory_limit)
         if impossible not in ("raise", "nan"):
             raise ValueError(f"impossible is 'raise' or 'nan', not {impossible!r}")
         self.memory_limit, self.impossible = memory_limit, impossible
 
-    def query(self, variables: Names = None, evidence: Values | None = None, do: Values | None = None) -> Answer:
-        question = Question(self.network, variables, evidence, do)
+    def query(
+        self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1
+    ) -> Answer:
+        question = Question(self.network, variables, evidence, do, batch_axes=batch_axes)
+        if quick := answer_by_tree(question, self.memory_limit):
+            return question.answer(*quick)
         layout = Factorization(question)
         wanted = [layout.needs(name) for name in question.variables]
-        posteriors, log_evidence = sum_product(self._plan(layout), layout.factors(), wanted, self._zero(question))
+        posteriors, log_evidence = self._run(layout, partial(sum_product, wanted=wanted))
         impossible = self._impossible_rows(question, log_evidence)
         marginals = {
             name: _blank(layout.marginal(name, posterior), impossible)
             for name, posterior in zip(question.variables, posteriors, strict=True)
         }
-        return Answer(marginals, self.network.variables, log_evidence.to(self.network.empty.dtype))
+        return question.answer(marginals, log_evidence.to(self.network.empty.dtype))
 
     def joint(self, variables: Names, evidence: Values | None = None, do: Values | None = None) -> Tensor:
         """The posterior of discrete variables together, with an axis for the rows and then one for each variable."""
@@ -75,8 +84,8 @@ class ExactInference(BaseInference):
         cells = math.prod(len(self.network.states(name)) for name in names)
         layout = Factorization(question)
         free = tuple(name for name in names if name in layout.sizes)
-        buckets = self._plan(layout, free, PASSING_COPIES * BYTES * cells)
-        (posterior,), log_evidence = sum_product(buckets, layout.factors(), [free], self._zero(question))
+        run = partial(sum_product, wanted=[free])
+        (posterior,), log_evidence = self._run(layout, run, free, PASSING_COPIES * BYTES * cells)
         posterior = align(posterior, free, names)
         for name in names:
             if name in layout.known:
@@ -89,7 +98,7 @@ class ExactInference(BaseInference):
         names = [name for name, variable in self.network.variables.items() if isinstance(variable, Discrete)]
         question = Question(self.network, names, evidence, do)
         layout = Factorization(question)
-        best, log_best = max_product(self._plan(layout), layout.factors(), self._zero(question))
+        best, log_best = self._run(layout, max_product)
         impossible = self._impossible_rows(question, log_best)
         if log_best.isnan().any():
             raise ValueError(f"a conditional returned NaN in row {int(log_best.isnan().nonzero()[0])}; check its input")
@@ -103,17 +112,35 @@ class ExactInference(BaseInference):
     def predict_memory(self, variables: Names = None, evidence: Values | None = None, do: Values | None = None) -> int:
         """About how many bytes `query` would take, with gradients unless they are switched off. Runs no module."""
         question = Question(self.network, variables, evidence, do)
-        layout = Factorization(question)
-        return question.rows * _bytes_per_row(layout, _buckets(layout, ()))
+        layouts = [
+            Factorization(question),
+            *([Factorization(question.before_evidence())] if self.network.potentials else []),
+        ]
+        return question.rows * sum(_bytes_per_row(layout, _buckets(layout, ())) for layout in layouts)
+
+    def _run(
+        self,
+        layout: Factorization,
+        eliminate: Callable[..., tuple[Result, Tensor]],
+        together: Scope = (),
+        result_bytes: int = 0,
+    ) -> tuple[Result, Tensor]:
+        """What the elimination finds, and the logarithm of its total as a probability."""
+        question, buckets = layout.question, self._plan(layout, together, result_bytes)
+        zero = self.network.empty.new_zeros(question.rows, dtype=torch.float64)
+        if not self.network.potentials:
+            return eliminate(buckets, layout.factors(), zero=zero)
+        prior = Factorization(question.before_evidence(), beside=layout)
+        prior_buckets = self._plan(prior)
+        found, log_total = eliminate(buckets, layout.factors(), zero=zero)
+        _, log_all = sum_product(prior_buckets, prior.factors(), [], zero)
+        return found, log_total - log_all.masked_fill(log_all == -math.inf, 0)
 
     def _plan(self, layout: Factorization, together: Scope = (), result_bytes: int = 0) -> Buckets:
         buckets = _buckets(layout, together)
         per_row = _bytes_per_row(layout, buckets) + result_bytes
         require_memory(layout, per_row, self.memory_limit, buckets.values())
         return buckets
-
-    def _zero(self, question: Question) -> Tensor:
-        return self.network.empty.new_zeros(question.rows, dtype=torch.float64)
 
     def _impossible_rows(self, question: Question, log_evidence: Tensor) -> Tensor | None:
         if self.impossible == "nan":
@@ -124,7 +151,7 @@ class ExactInference(BaseInference):
 
 def _buckets(layout: Factorization, together: Scope) -> Buckets:
     averaged = [layout.needs(name) for name in layout.question.variables if name not in layout.sizes]
-    return plan_buckets((*layout.scopes.values(), *averaged, together), tuple(layout.sizes.items()))
+    return plan_buckets((*layout.scopes, *averaged, together), tuple(layout.sizes.items()))
 
 
 def _bytes_per_row(layout: Factorization, buckets: Buckets) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, as_count, require_positive, require_possible
+from fuseline.concepts.engines.base import BaseInference, as_count, require_network, require_positive, require_possible
 from fuseline.concepts.engines.sweep import require_downstream, sweep
 from fuseline.concepts.evidence import UNSEEN, Values
 from fuseline.concepts.logarithms import log, normalize
@@ -19,7 +19,7 @@ from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
 from fuseline.concepts.question import Names, Question
 from fuseline.concepts.tracing import untraced
-from fuseline.concepts.variables import Discrete, Embedding, Variable
+from fuseline.concepts.variables import Continuous, Discrete, Embedding, Normal, Variable
 
 WORLDS_AT_ONCE = 2**15
 """Draws times rows in one sweep, which bounds the memory."""
@@ -32,7 +32,7 @@ Draws = Iterator[tuple[dict[str, Tensor], Tensor]]
 
 class Sampler(BaseInference):
     def __init__(self, network: Network, samples: int = 10_000) -> None:
-        super().__init__(network)
+        super().__init__(require_network(network))
         self.samples = as_count("samples", samples)
 
     def extra_repr(self) -> str:
@@ -75,7 +75,7 @@ class Sampler(BaseInference):
             for name, parts in means.items()
         }
         log_evidence = (log_total - math.log(self.samples)).to(like)
-        return Answer(marginals, self.network.variables, log_evidence, effective_samples=effective.to(like))
+        return question.answer(marginals, log_evidence, effective_samples=effective.to(like))
 
     @property
     def _too_rare(self) -> str:
@@ -87,9 +87,10 @@ def _weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
 
 
 def _draw_value(shape: tuple[int, int], temperature: float | None, variable: Variable, prediction: Tensor) -> Tensor:
-    if not isinstance(variable, Discrete):
-        noise = torch.randn(*shape, 1, dtype=prediction.dtype, device=prediction.device)
-        return prediction[..., :1] + prediction[..., 1:].exp() * noise
+    if isinstance(variable, Normal):
+        noise = torch.randn(*shape, variable.width, dtype=prediction.dtype, device=prediction.device)
+        return variable.from_noise(prediction, noise)
+    assert isinstance(variable, Discrete)
     # Half precision would make the noise too coarse for rare states.
     uniform = torch.rand(*shape, len(variable.states), device=prediction.device, dtype=torch.float64)
     scores = prediction - (-uniform.clamp(min=1e-300).log()).log()
@@ -115,8 +116,10 @@ class AncestralInference(Sampler):
             require_positive(temperature=temperature)
         self.temperature = temperature
 
-    def query(self, variables: Names = None, evidence: Values | None = None, do: Values | None = None) -> Answer:
-        question = Question(self.network, variables, evidence, do)
+    def query(
+        self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1
+    ) -> Answer:
+        question = Question(self.network, variables, evidence, do, batch_axes=batch_axes)
         require_downstream(question, "AncestralInference")
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.temperature is not None):
             return self._average(question, self._draw(question, self.temperature))
@@ -138,7 +141,7 @@ class AncestralInference(Sampler):
                 elif isinstance(variable, Discrete):
                     drawn.append(value.argmax(-1).masked_fill(value[..., 0].isnan(), UNSEEN))
                 else:
-                    drawn.append(value[..., 0])
+                    drawn.append(value[..., 0] if isinstance(variable, Continuous) else value)
         return {name: torch.cat(drawn) for name, drawn in parts.items()}
 
 
@@ -149,8 +152,10 @@ class ImportanceInference(Sampler):
     """
 
     @torch.no_grad()
-    def query(self, variables: Names = None, evidence: Values | None = None, do: Values | None = None) -> Answer:
-        question = Question(self.network, variables, evidence, do)
+    def query(
+        self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1
+    ) -> Answer:
+        question = Question(self.network, variables, evidence, do, batch_axes=batch_axes)
         return self._average(question, self._draw(question), self._too_rare)
 
 
@@ -158,8 +163,10 @@ class RejectionInference(Sampler):
     """Draws without looking at the evidence, and keeps the draws that agree with it. Answers have no gradient."""
 
     @torch.no_grad()
-    def query(self, variables: Names = None, evidence: Values | None = None, do: Values | None = None) -> Answer:
-        question = Question(self.network, variables, evidence, do)
+    def query(
+        self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1
+    ) -> Answer:
+        question = Question(self.network, variables, evidence, do, batch_axes=batch_axes)
         for name in question.evidence:
             if not isinstance(self.network.variables[name], Discrete):
                 raise ValueError(f"no draw will equal the evidence on the continuous {name!r}; use ImportanceInference")

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.logarithms import log, normalize
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.question import Question
-from fuseline.concepts.variables import Discrete, Embedding, Variable, log_density
+from fuseline.concepts.variables import Discrete, Embedding, Normal, Variable
 
 Choose = Callable[[Variable, Tensor], Tensor]
 """From a random variable's prediction to the value that its children see."""
@@ -18,13 +19,14 @@ def sweep(question: Question, choose: Choose, start: Mapping[str, Tensor]) -> tu
 
     Values in `start` are not computed again.
     """
+    question.network.require_directed("a pass from parents to children")
     values, log_weight = dict(start), question.network.empty.new_zeros(1, 1)
     for name in question.order:
         if name in values:
             continue
         variable, seen = question.network.variables[name], question.evidence.get(name)
         prediction = question.predict(name, values)
-        if isinstance(variable, Embedding):
+        if not question.is_random(name):
             values[name] = prediction
         elif seen is None:
             values[name] = choose(variable, prediction)
@@ -33,23 +35,26 @@ def sweep(question: Question, choose: Choose, start: Mapping[str, Tensor]) -> tu
             values[name], log_weight = choose(variable, log(posterior)), log_weight + log_total
         else:
             values[name] = seen.over(choose(variable, prediction))
-            log_weight = log_weight + masked_log_density(prediction, seen.value, seen.present)
+            log_weight = log_weight + masked_log_density(variable, prediction, seen.value, seen.present)
     return values, log_weight
 
 
-def masked_log_density(prediction: Tensor, value: Tensor, present: Tensor) -> Tensor:
+def masked_log_density(variable: Variable, prediction: Tensor, value: Tensor, present: Tensor) -> Tensor:
     """Zero in the other rows, whose prediction may be a set number without a density."""
-    return torch.where(present, log_density(torch.where(present.unsqueeze(-1), prediction, 0), value), 0)
+    assert isinstance(variable, Normal)
+    return torch.where(present, variable.log_density(torch.where(present.unsqueeze(-1), prediction, 0), value), 0)
 
 
 def mean(variable: Variable, prediction: Tensor) -> Tensor:
+    variable = variable.kind if isinstance(variable, Plate) else variable
     if isinstance(variable, Embedding):
         return prediction
-    return prediction.exp() if isinstance(variable, Discrete) else prediction[..., :1]
+    return prediction.exp() if isinstance(variable, Discrete) else prediction[..., : variable.width]
 
 
 def require_downstream(question: Question, engine: str) -> None:
     """Refuses evidence that says something about an uncertain ancestor, since a sweep never goes back."""
+    question.network.require_directed(engine)
     if not question.evidence:
         return
     sources = question.sources()
@@ -67,6 +72,7 @@ def _certain(question: Question, name: str) -> Tensor:
     certain = question.network.empty.new_zeros(1, dtype=torch.bool)
     for given in (question.evidence.get(name), question.do.get(name)):
         if given is not None:
-            # A continuous value has one column, and so always passes.
-            certain = certain | (given.present & ((given.value != 0).sum(-1) <= 1))
+            certain = certain | (
+                given.certain if isinstance(question.network.variables[name], Discrete) else given.present
+            )
     return certain

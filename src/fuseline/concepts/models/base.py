@@ -1,5 +1,6 @@
 """What all concept models have in common."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from fuseline.concepts.answer import Answer
 from fuseline.concepts.engines.forward import require_chance, run_forward
 from fuseline.concepts.evidence import Values
-from fuseline.concepts.names import as_names, require_order
-from fuseline.concepts.network import Network, Node
+from fuseline.concepts.names import as_names, listing, require_order
+from fuseline.concepts.network import Network
+from fuseline.concepts.nodes import Node
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.question import Question
 from fuseline.concepts.variables import Binary, Embedding, Variable
 
@@ -39,7 +42,7 @@ class ConceptModel(nn.Module):
         super().__init__()
         require_chance(teacher_forcing)
         self.network = Network([Node(Embedding(INPUT)), Node(Embedding(FEATURES, features), INPUT, backbone), *nodes])
-        self.tasks = tuple(self.network.variable(name).name for name in as_names(tasks))
+        self.tasks = self.network.members(as_names(tasks))
         self.concepts = tuple(
             name
             for name, variable in self.network.variables.items()
@@ -54,27 +57,58 @@ class ConceptModel(nn.Module):
         """The module that `fuseline.compile` speeds up."""
         return self.network.node(FEATURES).get_submodule("conditional")
 
-    def forward(self, x: Tensor | None, do: Values | None = None, *, labels: Values | None = None) -> Answer:
+    def forward(
+        self,
+        x: Tensor | None,
+        do: Values | None = None,
+        *,
+        labels: Values | None = None,
+        weights: Mapping[str, float] | None = None,
+        batch_axes: int = 1,
+    ) -> Answer:
         """Every concept and task, and with `labels` also `answer.loss`.
 
         With `do={"features": ...}` the backbone does not run, and `x` may be None.
         """
-        question = Question(self.network, self.concepts + self.tasks, {INPUT: x}, do, labels)
+        names = self.concepts + self.tasks
+        question = Question(self.network, names, {INPUT: x}, do, labels, batch_axes=batch_axes, whole_plates=True)
         if labels is not None and not question.labels:
-            raise ValueError(f"the loss needs labels for some of {self.concepts + self.tasks}")
-        answer, values = run_forward(question, self.teacher_forcing if self.training else 0.0)
+            raise ValueError(f"the loss needs labels for some of {listing(names)}")
+        answer, values, log_likelihoods = run_forward(question, self.teacher_forcing if self.training else 0.0)
         if labels is not None:
-            terms = [self._weight(name) * rows.mean() for name, rows in answer.log_likelihoods.items()]
-            answer.loss = self._penalty(question, values) - torch.stack(terms).sum()
+            means = torch.cat([rows.mean(0).view(-1) for rows in log_likelihoods.values()])
+            factors = self._factors(weights or {})
+            scales = means.new_tensor([self._weight(name) * factors.get(name, 1) for name in answer.log_likelihoods])
+            answer.loss = self._penalty(question, values) - (scales * means).sum()
         return answer
 
-    def loss(self, x: Tensor, labels: Values) -> Tensor:
+    def loss(
+        self, x: Tensor, labels: Values, *, weights: Mapping[str, float] | None = None, batch_axes: int = 1
+    ) -> Tensor:
         """The tasks' mean negative log-likelihood, plus `concept_weight` times the concepts'.
 
-        Labels take the forms of `do`. One that is missing, for a variable or in some rows, adds nothing.
+        Labels take the forms of `do`. One that is missing, for a variable or in some rows, adds nothing. `weights`
+        multiply the terms of the variables that they name, as those of `depth_weights` do.
         """
-        loss: Tensor = self(x, labels=labels or {}).loss
+        # A subclass may have a `forward` without these options.
+        options = {"weights": weights, "batch_axes": batch_axes} if weights or batch_axes != 1 else {}
+        loss: Tensor = self(x, labels={} if labels is None else labels, **options).loss
         return loss
+
+    def depth_weights(self, decay: float) -> dict[str, float]:
+        """For each concept and task, `decay` to the power of the longest chain of others that leads to it."""
+        if not 0 < decay < math.inf:
+            raise ValueError(f"the decay is a number above zero, such as 0.5, not {decay!r}")
+        network, counted, depths = self.network, {*self.concepts, *self.tasks}, dict[str, int]()
+        for name in network.order:
+            depths[name] = max((depths[parent] + (parent in counted) for parent in network.parents(name)), default=0)
+        return {name: decay ** depths[name] for name in self.concepts + self.tasks}
+
+    def _factors(self, weights: Mapping[str, float]) -> dict[str, float]:
+        for name, weight in weights.items():
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"the weight of {name!r} is a number from zero up, not {weight!r}")
+        return {member: weight for name, weight in weights.items() for member in self.network.members([name])}
 
     def _weight(self, name: str) -> float:
         return 1 / len(self.tasks) if name in self.tasks else self.concept_weight / len(self.concepts)
@@ -84,7 +118,7 @@ class ConceptModel(nn.Module):
         return 0.0
 
     def _compute(self, names: Sequence[str], x: Tensor | None, do: Values | None = None) -> Answer:
-        return run_forward(Question(self.network, names, {INPUT: x}, do))[0]
+        return run_forward(Question(self.network, names, {INPUT: x}, do, whole_plates=True)).answer
 
     def encode(self, x: Tensor) -> Tensor:
         """The features, with which `do` can spare the backbone in later calls."""
@@ -97,9 +131,11 @@ def as_variables(variables: Variables) -> list[Variable]:
     require_order(variables, "concepts and tasks")
     listed = [variables] if isinstance(variables, str | Variable) else list(variables)
     for variable in listed:
-        if not isinstance(variable, str | Variable) or isinstance(variable, Embedding):
+        if not isinstance(variable, str | Variable) or (
+            isinstance(variable, Embedding) and not isinstance(variable, Plate)
+        ):
             raise TypeError(
-                f"a concept or task is a name, Binary, Categorical, Ordinal or Continuous, not {variable!r}"
+                f"a concept or task is a name, a Plate or a variable other than an Embedding, not {variable!r}"
             )
     if not listed:
         raise ValueError("a concept model needs at least one concept and one task")
@@ -108,6 +144,11 @@ def as_variables(variables: Variables) -> list[Variable]:
 
 def names_of(variables: Iterable[Variable]) -> list[str]:
     return [variable.name for variable in variables]
+
+
+def plate_names(*groups: list[Variable]) -> list[Node]:
+    """Nodes that keep the names of plates, in a model that gives each member layers of its own."""
+    return [Node(variable) for group in groups for variable in group if isinstance(variable, Plate)]
 
 
 def linear_node(variable: Variable, parents: Sequence[Variable], hidden: int = 0) -> Node:

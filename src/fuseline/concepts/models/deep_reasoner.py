@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fuseline.concepts.conditionals import Conditional
 from fuseline.concepts.evidence import Values
-from fuseline.concepts.models.base import ConceptModel, Variables, names_of, perceptron
+from fuseline.concepts.models.base import ConceptModel, Variables, as_variables, names_of, perceptron, plate_names
 from fuseline.concepts.models.embedding import embedded_concepts
 from fuseline.concepts.models.rules import (
     ABSENT,
@@ -17,7 +17,7 @@ from fuseline.concepts.models.rules import (
     presence,
     read_rules,
 )
-from fuseline.concepts.network import Node
+from fuseline.concepts.nodes import Node
 from fuseline.concepts.variables import Embedding
 
 
@@ -40,7 +40,8 @@ class DeepConceptReasoner(ConceptModel):
         concept_weight: float = 1.0,
         teacher_forcing: float = 0.25,
     ) -> None:
-        premises, targets = binary_variables(concepts), binary_variables(tasks)
+        listed = as_variables(concepts), as_variables(tasks)
+        premises, targets = map(binary_variables, listed)
         nodes, mixtures = embedded_concepts(premises, features, size)
         for task in targets:
             rule = Embedding(f"{task.name} rule", 2 * len(premises))
@@ -48,6 +49,7 @@ class DeepConceptReasoner(ConceptModel):
                 Node(rule, names_of(mixtures), RuleWriter(size, temperature)),
                 Node(task, names_of([rule, *premises]), FuzzyRule()),
             ]
+        nodes += plate_names(*listed)
         super().__init__(
             backbone, features, nodes, names_of(targets), concept_weight=concept_weight, teacher_forcing=teacher_forcing
         )

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from fuseline.concepts.conditionals import Conditional
 from fuseline.concepts.models.base import ConceptModel, Variables, as_variables, feature_layer, linear_node, names_of
-from fuseline.concepts.network import Node
+from fuseline.concepts.nodes import Node
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.variables import Discrete, Embedding, Variable
 
 
@@ -43,7 +44,8 @@ class ConceptEmbeddingModel(ConceptModel):
 
 class Mixture(Conditional):
     def forward(self, probabilities: Tensor, vectors: Tensor) -> Tensor:
-        return (probabilities.unsqueeze(-1) * torch.unflatten(vectors, 1, (probabilities.shape[1], -1))).sum(1)
+        """A plate's probabilities have an axis for its members."""
+        return (probabilities.unsqueeze(-1) * torch.unflatten(vectors, 1, (*probabilities.shape[1:], -1))).sum(-2)
 
 
 def embedded_concepts(concepts: Sequence[Variable], features: int, size: int) -> tuple[list[Node], list[Embedding]]:
@@ -52,16 +54,20 @@ def embedded_concepts(concepts: Sequence[Variable], features: int, size: int) ->
     # Concepts of one kind share the layer that scores their vectors.
     scorers: dict[tuple[int, int], nn.Module] = {}
     for concept in concepts:
-        if not isinstance(concept, Discrete):
-            raise TypeError(f"{concept.name!r} has no states to embed; make it Ordinal, or use ConceptBottleneck")
-        vectors = feature_layer(f"{concept.name} vectors", features, len(concept.states) * size)
-        shape = vectors.variable.width, concept.outputs
+        kind, count = (concept.kind, len(concept.members)) if isinstance(concept, Plate) else (concept, 1)
+        if not isinstance(kind, Discrete):
+            raise TypeError(f"{kind.name!r} has no states to embed; make it Ordinal, or use ConceptBottleneck")
+        shape = len(kind.states) * size, kind.outputs
+        vectors = feature_layer(f"{concept.name} vectors", features, count * shape[0])
         if shape not in scorers:
             scorers[shape] = nn.Linear(*shape)
-        mixtures.append(Embedding(f"{concept.name} mixture", size))
+        scorer = (
+            scorers[shape] if kind is concept else nn.Sequential(nn.Unflatten(1, (count, shape[0])), scorers[shape])
+        )
+        mixtures.append(Embedding(f"{concept.name} mixture", count * size))
         nodes += [
             vectors,
-            Node(concept, vectors.variable.name, scorers[shape]),
+            Node(concept, vectors.variable.name, scorer),
             Node(mixtures[-1], [concept.name, vectors.variable.name], Mixture()),
         ]
     return nodes, mixtures

@@ -15,9 +15,11 @@ from fuseline.concepts.models.base import (
     linear_node,
     names_of,
     perceptron,
+    plate_names,
 )
 from fuseline.concepts.names import as_names, require_order, unknown
-from fuseline.concepts.network import Node
+from fuseline.concepts.nodes import Node
+from fuseline.concepts.plates import members_of
 from fuseline.concepts.variables import Discrete, Embedding, Variable
 
 Parents = Mapping[str, str | Iterable[str]]
@@ -69,8 +71,9 @@ class CausalBottleneck(ConceptModel):
         concept_weight: float = 1.0,
         teacher_forcing: float = 0.25,
     ) -> None:
-        nodes, targets = [], as_variables(tasks)
-        for variable, causes in _families(as_variables(concepts) + targets, parents):
+        listed, targets = as_variables(concepts), as_variables(tasks)
+        nodes, families = plate_names(listed, targets), _families(listed + targets, parents)
+        for variable, causes in ((each, members_of(above)) for own, above in families for each in members_of([own])):
             context = feature_layer(f"{variable.name} context", features, size)
             if causes:
                 node = Node(variable, names_of([context.variable, *causes]), VaryingLinear(variable, causes, size))
@@ -95,10 +98,12 @@ class VaryingLinear(Conditional):
 
 
 def _families(variables: Sequence[Variable], parents: Parents) -> list[tuple[Variable, list[Variable]]]:
-    by_name = {variable.name: variable for variable in variables}
+    by_name = {variable.name: variable for variable in (*variables, *members_of(variables))}
     listed = {child: as_names(names) for child, names in parents.items()}
     for child, names in listed.items():
         require_order(parents[child], f"the parents of {child!r}")
+        if child in by_name and by_name[child] not in variables:
+            raise ValueError(f"{child!r} has the parents of its plate; give them under the plate's name")
         for name in (child, *names):
             if name not in by_name:
                 raise unknown("concept or task of this model", name, by_name)

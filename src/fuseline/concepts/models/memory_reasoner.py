@@ -7,9 +7,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fuseline.concepts.conditionals import Conditional
-from fuseline.concepts.models.base import FEATURES, ConceptModel, Variables, linear_node, names_of, perceptron
+from fuseline.concepts.models.base import (
+    FEATURES,
+    ConceptModel,
+    Variables,
+    as_variables,
+    linear_node,
+    names_of,
+    perceptron,
+    plate_names,
+)
 from fuseline.concepts.models.rules import Rule, binary_variables, log_truth, presence, read_rules
-from fuseline.concepts.network import Node
+from fuseline.concepts.nodes import Node
 from fuseline.concepts.question import Question
 from fuseline.concepts.variables import Embedding
 
@@ -34,13 +43,15 @@ class ConceptMemoryReasoner(ConceptModel):
         concept_weight: float = 1.0,
         teacher_forcing: float = 1.0,
     ) -> None:
-        premises, targets = binary_variables(concepts), binary_variables(tasks)
+        listed = as_variables(concepts), as_variables(tasks)
+        premises, targets = map(binary_variables, listed)
         nodes = [linear_node(concept, [Embedding(FEATURES, features)]) for concept in premises]
         for task in targets:
             choice = Embedding(f"{task.name} choice", rules)
             selector = nn.Sequential(perceptron(features, size, rules), nn.Softmax(-1))
             memory = Memory(rules, len(premises), size)
             nodes += [Node(choice, FEATURES, selector), Node(task, names_of([choice, *premises]), memory)]
+        nodes += plate_names(*listed)
         super().__init__(
             backbone, features, nodes, names_of(targets), concept_weight=concept_weight, teacher_forcing=teacher_forcing
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fuseline.concepts.models.base import Variables, as_variables
+from fuseline.concepts.plates import members_of
 from fuseline.concepts.variables import Binary, Variable
 
 PRESENT, ABSENT, IRRELEVANT = range(3)
@@ -35,8 +35,8 @@ def read_rules(task: str, concepts: Sequence[str], roles: Tensor) -> list[Rule]:
     return [Rule(task, having(PRESENT, row), having(ABSENT, row)) for row in roles.tolist()]
 
 
-def binary_variables(variables: Variables) -> list[Variable]:
-    listed = as_variables(variables)
+def binary_variables(variables: list[Variable]) -> list[Variable]:
+    listed = members_of(variables)
     for variable in listed:
         if not isinstance(variable, Binary):
             raise TypeError(f"rules are about binary variables; give {variable.name!r} as one Binary for each state")

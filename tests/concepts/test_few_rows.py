@@ -1,0 +1,70 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from fuseline.concepts import Binary, ExactInference, ImpossibleEvidenceError, Network, Node, Table, read_bif
+from fuseline.concepts.engines import exact, flat_tree
+
+
+@pytest.fixture
+def eliminations(monkeypatch):
+    calls, original = [], exact.sum_product
+    monkeypatch.setattr(exact, "sum_product", lambda *a, **k: calls.append(1) or original(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("merged", [1, 400])
+def test_answers_and_gradients_are_those_of_elimination(networks, monkeypatch, eliminations, rows, merged):
+    monkeypatch.setattr(flat_tree, "MERGED_CELLS", merged)
+    network = read_bif(networks / "alarm.bif")
+    soft = torch.rand(rows, 3, dtype=torch.float64).index_fill(1, torch.tensor(0), 0).requires_grad_()
+    evidence = {"BP": soft, "HR": "HIGH", "CVP": torch.arange(rows) % 3 - 1}
+    do = {"VENTLUNG": torch.arange(rows) % 3 - 1, "SHUNT": {"NORMAL": 0.25, "HIGH": 0.75}}
+    names = ["LVFAILURE", "HR", "VENTLUNG", "SAO2", "SHUNT", "DISCONNECT"]
+
+    def run():
+        answer = ExactInference(network)(names, evidence, do)
+        outputs = [*answer.values(), answer.log_evidence]
+        total = sum(output.square().sum() for output in outputs)
+        return outputs, torch.autograd.grad(total, [soft, *network.parameters()], allow_unused=True)
+
+    quick = run()
+    assert not eliminations
+    monkeypatch.setattr(flat_tree, "MOST_ROWS", 0)
+    assert_close(quick, run(), atol=1e-11, rtol=0)
+    assert eliminations
+
+
+def test_it_follows_every_change_of_a_table(lawn, eliminations):
+    engine = ExactInference(lawn)
+    with torch.inference_mode():
+        assert engine("sky")["sky"][0, 0] == pytest.approx(0.5)
+    lawn.node("sky").conditional.logits.data.zero_()
+    assert engine("sky")["sky"][0, 0].item() == pytest.approx(1 / 3)
+    engine("sky", {"wet": "yes"}).log_evidence.backward()
+    lawn.node("sky").conditional = Table([0.0, 0.0, 1.0])
+    assert engine("rain").probability("rain", "yes").item() == pytest.approx(0.9)
+    assert copy.deepcopy(engine).float()("rain")["rain"].dtype == torch.float32
+    assert not eliminations
+    lawn.node("rain").conditional = nn.Linear(3, 1).double()
+    engine("rain")
+    assert eliminations
+
+
+def test_evidence_too_rare_for_plain_products_is_left_to_logarithms():
+    rare = [[1, 1e-200], [1, 3e-200]]
+    signs = [Node(Binary(f"sign {n}"), "cause", Table(rare, torch.float64)) for n in range(3)]
+    engine = ExactInference(Network([Node(Binary("cause"), (), Table([0.5, 0.5], torch.float64)), *signs]))
+    answer = engine("cause", {node.variable.name: "yes" for node in signs})
+    assert answer.probability("cause", "yes").item() == pytest.approx(27 / 28)
+    assert answer.log_evidence.item() == pytest.approx(math.log(14) - 600 * math.log(10))
+
+
+def test_impossible_evidence_is_still_named(lawn):
+    with pytest.raises(ImpossibleEvidenceError, match="row 1"):
+        ExactInference(lawn)("wet", {"sky": ["cloudy", "clear"], "rain": "yes"})
