@@ -29,6 +29,7 @@ from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node, Potential
 from fuseline.concepts.plates import Plate
 from fuseline.concepts.question import Question
+from fuseline.concepts.rebuilding import rebuild
 from fuseline.concepts.variables import Binary, Categorical, Continuous, Embedding, MultivariateNormal, Ordinal
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "intervene",
     "intervention_curve",
     "read_bif",
+    "rebuild",
     "score",
     "write_bif",
 ]

@@ -15,6 +15,7 @@ from fuseline.concepts.drawing import Parents, graph_dot, graph_svg
 from fuseline.concepts.names import require_distinct, unknown
 from fuseline.concepts.nodes import Node, Potential, size_lazy_module, unfold_plate
 from fuseline.concepts.plates import Plate
+from fuseline.concepts.recipes import RECIPE, Recipe, network_recipe
 from fuseline.concepts.variables import Discrete, Embedding, Normal, Variable
 
 
@@ -133,7 +134,7 @@ class Network(nn.Module):
         return cast(Node, self.nodes[self._keys[self.variable(name).name]])
 
     def parents(self, name: str) -> tuple[str, ...]:
-        return self._parents[self.variable(name).name]
+        return self._parents[name if name in self._parents else self.variable(name).name]
 
     def states(self, name: str) -> tuple[str, ...]:
         variable = self.variable(name)
@@ -155,7 +156,21 @@ class Network(nn.Module):
         variables = {name: self.variables[name] for name in order or self.names}
         return variables, self._parents, [potential.scope for potential in self.potentials]
 
+    def recipe(self) -> Recipe:
+        """What `rebuild` needs. A plate's members and their stack are left out, as they follow from its layer."""
+        nodes = {name: self.node(name) for name in self.names}
+        for plate in self.plates.values():
+            if layer := nodes.get(plate.layer):
+                nodes[plate.layer] = Node(plate, layer.parents, layer.conditional)
+                nodes = {name: node for name, node in nodes.items() if name != plate.name and name not in plate.names}
+            else:
+                nodes[plate.name] = Node(plate)
+        return network_recipe(nodes.values(), self.potentials, self.empty.dtype)
+
     def get_extra_state(self) -> list[dict[str, Any]]:
+        return [*self._structure(), self.recipe()]
+
+    def _structure(self) -> list[dict[str, Any]]:
         return [
             {
                 "name": name,
@@ -168,7 +183,8 @@ class Network(nn.Module):
 
     def set_extra_state(self, state: list[dict[str, Any]]) -> None:
         # Weights of the right shape for states in another order would load, and then answer for the wrong state.
-        for saved, own in itertools.zip_longest(state, self.get_extra_state()):
+        structure = [entry for entry in state if entry.get("kind") != RECIPE]
+        for saved, own in itertools.zip_longest(structure, self._structure()):
             if saved != own:
                 raise ValueError(
                     f"the weights belong to another network: it has {saved or 'nothing'} where this one has "

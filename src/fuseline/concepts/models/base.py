@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node
 from fuseline.concepts.plates import Plate
 from fuseline.concepts.question import Question
+from fuseline.concepts.recipes import remembering_arguments
 from fuseline.concepts.variables import Binary, Embedding, Variable
 
 INPUT, FEATURES = "input", "features"
@@ -29,6 +31,12 @@ class ConceptModel(nn.Module):
     its label with the probability `teacher_forcing`. Any engine can be built on `model.network`.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls):
+            cls.__init__ = remembering_arguments(cls.__init__)  # type: ignore[method-assign]
+
+    @remembering_arguments
     def __init__(
         self,
         backbone: nn.Module,
