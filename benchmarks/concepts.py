@@ -136,14 +136,15 @@ def compare(path, rounds):
         }
     }
     for title, questions in (("All marginals, one row", everything), ("One marginal, one row", one)):
-        engines = {"Fuseline": ours, **(targeted if questions is one else agrum), "pgmpy": pgmpy}
+        engines = {"Fuseline": ours, "Fuseline, with gradients": torch.enable_grad()(ours.query)}
+        engines |= {**(targeted if questions is one else agrum), "pgmpy": pgmpy}
         races[title] = {name: in_turn(ask, questions[SINGLE_ROWS:], SINGLE_ROWS) for name, ask in engines.items()}
     for title, contenders in races.items():
         medians = race({name: run for name, (run, _) in contenders.items()}, range(rounds))
         per_row = {name: medians[name] / count for name, (_, count) in contenders.items()}
         print(title)
         for name, seconds in per_row.items():
-            print(f"  {name:<23}{seconds * 1e3:9.4f} ms a row{seconds / per_row['Fuseline']:9.2f}×", flush=True)
+            print(f"  {name:<25}{seconds * 1e3:9.4f} ms a row{seconds / per_row['Fuseline']:9.2f}×", flush=True)
 
 
 def main():

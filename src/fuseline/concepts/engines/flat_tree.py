@@ -1,7 +1,8 @@
 """Exact answers for a few rows on a small network of tables, where only the number of operations counts.
 
-The buckets of the whole network are merged into a few large cliques, once. Evidence and `do` then only change entries
-of the tables, and all else is gathering from flat vectors along indices that are known beforehand.
+The network's cliques are laid out once. Evidence and `do` then only change entries of the tables, and all else is
+gathering along indices that are known beforehand. It runs in NumPy, whose operations start several times as fast as
+PyTorch's. Few such answers are ever differentiated, so backward runs the same steps again in PyTorch.
 
 It multiplies probabilities and does not add logarithms. No factor is above one, so whatever underflows is lost beside
 a total that did not come near it. Any other question is left to variable elimination.
@@ -9,8 +10,10 @@ a total that did not come near it. Any other question is left to variable elimin
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy
@@ -18,216 +21,191 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.conditionals import Table
-from fuseline.concepts.engines.elimination import plan_buckets
+from fuseline.concepts.engines.cliques import Array, Cliques, Indices
 from fuseline.concepts.engines.factors import BYTES, Scope
+from fuseline.concepts.engines.recomputing import with_gradients_of
+from fuseline.concepts.evidence import Given
 from fuseline.concepts.network import Network
 from fuseline.concepts.question import Question
 from fuseline.concepts.tracing import untraced
 from fuseline.concepts.variables import Discrete
+from fuseline.frontends.pytorch.torch_internals import needs_plain_operators, own_entries, tree_map_only
 
-MERGED_CELLS = 400
-"""Gathering so many takes about as long as the operations that another clique would need."""
 MOST_ROWS, MOST_NUMBERS = 16, 2**19
 """Beyond either, the smaller tables of variable elimination win."""
 COPIES = 4
 """Of the gathered numbers, with their indices and gradients."""
 LEAST_TOTAL, TINY = 1e-100, torch.finfo(torch.float64).tiny
+IN_NUMPY = {torch.float32: numpy.float32, torch.float64: numpy.float64}
 
-# Unlike views, copies may be changed in place. PyTorch's stub says that it returns nothing.
-_split_copy: Any = torch.split_with_sizes_copy
-
-
-class _Clique(NamedTuple):
-    scope: Scope
-    """What it shares with its parent comes first."""
-    shared: Scope
-    parent: int | None
-    own: Scope
-    """The variables whose marginals are read from it."""
+Found = tuple[dict[str, Tensor], Tensor]
+"""The marginals, and the logarithm of the evidence."""
+Tables = dict[str, tuple[Array, Array]]
+"""Logits, and which of them are forbidden."""
 
 
-class FlatTree:
-    def __init__(self, families: Mapping[str, Scope], sizes: Mapping[str, int], cliques: Sequence[_Clique]) -> None:
-        self._sizes, self._cliques = sizes, cliques
-        self._shapes = {name: torch.Size(sizes[member] for member in family) for name, family in families.items()}
-        self._cells = [math.prod(sizes[name] for name in clique.scope) for clique in cliques]
-        self._shared_cells = [math.prod(sizes[name] for name in clique.shared) for clique in cliques]
-        self._homes = {name: number for number, clique in enumerate(cliques) for name in clique.own}
-        self._tables: list[list[str]] = [[] for _ in cliques]
-        for name, family in families.items():
-            self._tables[min(self._homes[member] for member in family)].append(name)
-        self._families, self._width = families, max(sizes.values())
-        self._lines = [shape[:-1].numel() for shape in self._shapes.values()]
-        self.numbers = sum(self._cells) * max(map(len, self._tables)) + self._width * sum(self._lines)
-        """How many it holds for one row."""
-
-    # Autograd takes no tensor that was made in inference mode.
-    @torch.inference_mode(False)
-    def index(self) -> None:
-        """All tables are laid out as lines of equal width, with a last line that holds a one."""
-        sizes, width = self._sizes, self._width
-        counts = numpy.repeat([*sizes.values(), 1], [*self._lines, 1])[:, None]
-        is_state = numpy.arange(width) < counts
-        # Padding reads the minus infinity after the last line's logit.
-        self._padded = _tensor(numpy.where(is_state, is_state.cumsum().reshape(-1, width) - 1, is_state.sum()).ravel())
-        first_states = numpy.repeat([0, *accumulate(sizes.values())], [*self._lines, 1])[:, None]
-        self._states = _tensor((first_states + numpy.minimum(numpy.arange(width), counts - 1)).ravel())
-        first_lines = dict(zip(sizes, accumulate([0, *self._lines]), strict=False))
-        gathered = numpy.full((max(map(len, self._tables)), sum(self._cells)), sum(self._lines) * width)
-        starts = accumulate([0, *self._cells])
-        for clique, tables, start, cells in zip(self._cliques, self._tables, starts, self._cells, strict=False):
-            for row, name in enumerate(tables):
-                line = first_lines[name] + self._places(clique.scope, self._families[name][:-1])
-                gathered[row, start : start + cells] = line * width + self._places(clique.scope, (name,))
-        self._gathered, self._factors = _tensor(gathered.ravel()), len(gathered)
-        self._in_parent = [
-            _tensor(self._places(self._cliques[clique.parent].scope, clique.shared))
-            for clique in self._cliques
-            if clique.parent is not None
-        ]
-        self._summers = [
-            _tensor(numpy.concatenate([numpy.eye(sizes[name])[:, self._places(c.scope, (name,))] for name in c.own]))
-            for c in self._cliques
-        ]
-        self._ones = {name: _tensor(numpy.ones((1, size))) for name, size in (*sizes.items(), ("", 1))}
-        self._uniform = {
-            name: (_tensor(numpy.zeros(shape.numel())), _tensor(numpy.zeros(shape.numel(), bool)))
-            for name, shape in self._shapes.items()
-        }
-        self._last = _tensor(numpy.zeros(2)), _tensor(numpy.array([False, True]))
-
-    def _places(self, scope: Scope, part: Scope) -> Any:
-        """For each cell of a table over the scope, the cell of one over a part of it."""
-        cells = numpy.arange(math.prod(self._sizes[name] for name in scope))
-        places = numpy.zeros_like(cells)
-        for name in part:
-            stride = math.prod(self._sizes[later] for later in scope[scope.index(name) + 1 :])
-            places = places * self._sizes[name] + cells // stride % self._sizes[name]
-        return places
-
-    def answer(self, question: Question) -> tuple[dict[str, Tensor], Tensor] | None:
-        """The marginals and the log of the evidence, unless a table is none or the evidence is nearly impossible."""
-        rows = () if question.rows == 1 else (question.rows,)
-        if (entries := self._entries(question, rows)) is None:
-            return None
-        products = entries.index_select(0, self._gathered).view(self._factors, -1, *rows).prod(0)
-        tables, messages = list(products.split_with_sizes(self._cells)), []
-        for number, clique in enumerate(self._cliques):
-            tables[number] = tables[number].view(self._shared_cells[number], -1, *rows)
-            messages.append(tables[number].sum(1))
-            if clique.parent is not None:
-                tables[clique.parent] = tables[clique.parent] * messages[-1].index_select(0, self._in_parent[number])
-        total = messages[-1].view(-1)
-        if not all(each > LEAST_TOTAL for each in total.tolist()):
-            return None
-        beliefs: dict[int, Tensor] = {}
-
-        def belief(number: int) -> Tensor:
-            if number not in beliefs:
-                if (parent := self._cliques[number].parent) is None:
-                    table = tables[number] / total
-                else:
-                    above = torch.zeros_like(messages[number]).index_add_(0, self._in_parent[number], belief(parent))
-                    table = tables[number] * (above / messages[number].clamp(min=TINY)).unsqueeze(1)
-                beliefs[number] = table.view(-1, *rows)
-            return beliefs[number]
-
-        dtype, found = question.network.empty.dtype, {}
-        known = {name: given for name, given in (question.do | question.evidence).items() if given.known}
-        if homes := sorted({self._homes[name] for name in question.variables if name not in known}, reverse=True):
-            states = torch.cat([self._summers[number] @ belief(number) for number in homes]).to(dtype)
-            names = [name for number in homes for name in self._cliques[number].own]
-            parts = _split_copy(states.view(-1, question.rows).T, [self._sizes[name] for name in names], 1)
-            found = dict(zip(names, parts, strict=True))
-        marginals = {n: question.expand(n, known[n].value) if n in known else found[n] for n in question.variables}
-        return marginals, (total.log() if question.evidence else total - total).to(dtype)
-
-    def _entries(self, question: Question, rows: tuple[int, ...]) -> Tensor | None:
-        """Of all tables, as `do` and the evidence leave them. A table that cannot affect the answer is not read."""
-        parts = dict(self._uniform)
-        for name in question.order:
-            if not question.is_set(name):
-                table = question.network.node(name).conditional
-                if type(table) is not Table or (logits := table.logits).shape != self._shapes[name]:
-                    return None
-                parts[name] = logits.flatten(), table.forbidden.flatten()
-        joined, forbidden = map(torch.cat, zip(*parts.values(), self._last, strict=True))
-        lines = joined.masked_fill(forbidden, -math.inf).index_select(0, self._padded).view(-1, self._width)
-        # Along the first axis, softmax runs over vectors of lines.
-        entries = lines.T.softmax(0).T.flatten()
-        entries = entries.unsqueeze(1).expand(-1, *rows) if rows else entries
-        if do := {name: given for name, given in question.do.items() if name in question.order}:
-            settings = {name: given.value for name, given in do.items()}
-            kept = {name: ~given.present.unsqueeze(1).expand_as(given.value) for name, given in do.items()}
-            entries = torch.where(self._by_entry(kept, rows) > 0, entries, self._by_entry(settings, rows))
-        return entries * self._by_entry({name: given.value for name, given in question.evidence.items()}, rows)
-
-    def _by_entry(self, vectors: dict[str, Tensor], rows: tuple[int, ...]) -> Tensor:
-        """For each entry of a table, the number for its variable's state. That is one where there is no vector."""
-        pieces = [*(self._ones | vectors).values()]
-        joined = torch.cat([piece.expand(*rows, -1) for piece in pieces], 1).T if rows else torch.cat(pieces, 1)[0]
-        # A probability of exactly zero gets no gradient, as among logarithms.
-        return (joined * (joined != 0) if joined.requires_grad else joined).index_select(0, self._states)
+class _Asked(NamedTuple):
+    names: list[str]
+    evidence: Mapping[str, Given]
+    do: Mapping[str, Given]
+    rows: int
 
 
 @untraced
-def answer_by_tree(question: Question, memory_limit: float) -> tuple[dict[str, Tensor], Tensor] | None:
-    network = question.network
-    if not 0 < question.rows <= MOST_ROWS or not network.empty.is_cpu or (tree := _tree_of(network)) is None:
+def answer_by_tree(question: Question, memory_limit: float) -> Found | None:
+    network, like = question.network, question.network.empty
+    if not 0 < question.rows <= MOST_ROWS or not like.is_cpu or like.dtype not in IN_NUMPY or needs_plain_operators():
         return None
-    fits = question.rows * tree.numbers <= min(MOST_NUMBERS, memory_limit / (COPIES * BYTES))
-    return tree.answer(question) if fits else None
+    if (tree := _trees.get(network, _UNKNOWN)) is _UNKNOWN:
+        tree = _trees[network] = _plant(network)
+    if tree is None or question.rows * tree.cliques.numbers > min(MOST_NUMBERS, memory_limit / (COPIES * BYTES)):
+        return None
+    found: Found | None = tree.answer(question, like.dtype)
+    return found
 
 
-_trees: "weakref.WeakKeyDictionary[Network, FlatTree | None]" = weakref.WeakKeyDictionary()
+# A tree holds nothing but views and the structure, which a network never changes.
+_trees, _UNKNOWN = weakref.WeakKeyDictionary[Network, Any](), object()
 
 
-def _tree_of(network: Network) -> FlatTree | None:
-    """It holds nothing but the structure, which a network never changes."""
-    if network not in _trees:
-        _trees[network] = _plant(network)
-    return _trees[network]
-
-
-def _plant(network: Network) -> FlatTree | None:
-    sizes = {
-        name: len(variable.states) for name, variable in network.variables.items() if isinstance(variable, Discrete)
-    }
+def _plant(network: Network) -> "_Tree | None":
+    sizes = {name: len(each.states) for name, each in network.variables.items() if isinstance(each, Discrete)}
     if len(sizes) < len(network.names) or network.inputs or network.potentials:
         return None
-    families = {name: (*network.parents(name), name) for name in sizes}
-    tree = FlatTree(families, sizes, _merge(plan_buckets(tuple(families.values()), tuple(sizes.items())), sizes))
-    if tree.numbers > MOST_NUMBERS:
-        return None
-    tree.index()
-    return tree
+    cliques = Cliques({name: (*network.parents(name), name) for name in sizes}, sizes)
+    return _Tree(cliques) if cliques.numbers <= MOST_NUMBERS else None
 
 
-def _merge(buckets: Mapping[str, Scope], sizes: Mapping[str, int]) -> list[_Clique]:
-    """Children come before their parents. The last is the root, also of the parts that share nothing with it."""
+class _Tree:
+    def __init__(self, cliques: Cliques) -> None:
+        self.cliques, self._views = cliques, dict[str, tuple[object, tuple[Array, Array]]]()
+        cells = {name: math.prod(shape) for name, shape in cliques.shapes.items()}
+        uniform = {name: (numpy.zeros(count), numpy.zeros(count, bool)) for name, count in cells.items()}
+        self._in_numpy = cliques.indices(), uniform | {"": (numpy.zeros(2), numpy.array([False, True]))}
 
-    def cells(names: Mapping[str, None]) -> int:
-        return math.prod(sizes[name] for name in names)
+    @cached_property
+    def _in_pytorch(self) -> tuple[Indices, Tables]:
+        # Autograd takes no tensor that was made in inference mode.
+        with torch.inference_mode(False):
+            return tree_map_only(numpy.ndarray, torch.from_numpy, self._in_numpy)  # type: ignore[no-any-return]
 
-    *others, root = buckets
-    scopes, own = {name: dict.fromkeys(scope) for name, scope in buckets.items()}, {name: [name] for name in buckets}
-    parents = {name: (*buckets[name], root)[1] for name in others}
-    for name, parent in parents.items():
-        joined = scopes[parent] | scopes[name]
-        if cells(joined) <= max(MERGED_CELLS, cells(scopes[name]), cells(scopes[parent])):
-            scopes[parent] = joined
-            own[parent] += own.pop(name)
-    homes = {member: number for number, members in enumerate(own.values()) for member in members}
-    return [
-        _Clique(
-            tuple(dict.fromkeys(buckets[name][1:]) | scopes[name]),
-            buckets[name][1:],
-            homes[parents[name]] if name in parents else None,
-            tuple(members),
+    def answer(self, question: Question, dtype: torch.dtype) -> Found | None:
+        """Unless a conditional is no table, or the evidence is nearly impossible."""
+        do = {name: given for name, given in question.do.items() if name in question.order}
+        if (read := self._read(question)) is None:
+            return None
+        (tables, views), givens = read, do | question.evidence
+        names = [name for name in question.variables if name not in givens or not givens[name].known]
+        asked, (indices, uniform) = _Asked(names, question.evidence, do, question.rows), self._in_numpy
+        with numpy.errstate(all="ignore"):
+            if (arrays := _propagate(numpy, self.cliques, indices, uniform | views, asked)) is None:
+                return None
+        found = [torch.from_numpy(array.astype(IN_NUMPY[dtype], "C")) for array in arrays]
+        if torch.is_grad_enabled():
+            soft = [given.value for given in (*asked.evidence.values(), *do.values()) if given.position is None]
+            again = partial(self._again, tuple(tables), asked, dtype)
+            found = with_gradients_of(again, [*chain.from_iterable(tables.values()), *soft], found)
+        free = dict(zip(names, found, strict=False))
+        marginals = {n: free[n] if n in free else question.expand(n, givens[n].value) for n in question.variables}
+        return marginals, found[-1]
+
+    def _again(self, names: Scope, asked: _Asked, dtype: torch.dtype, tensors: Iterator[Tensor]) -> list[Tensor]:
+        """From each table's two tensors and then the soft values."""
+        indices, uniform = self._in_pytorch
+        tables = {name: (next(tensors).flatten(), next(tensors).flatten()) for name in names}
+        evidence, do = (
+            {
+                name: replace(given, value=next(tensors)) if given.position is None else given
+                for name, given in each.items()
+            }
+            for each in (asked.evidence, asked.do)
         )
-        for name, members in own.items()
+        found = _propagate(torch, self.cliques, indices, uniform | tables, asked._replace(evidence=evidence, do=do))
+        return [tensor.to(dtype) for tensor in found or ()]
+
+    def _read(self, question: Question) -> tuple[Tables, Tables] | None:
+        """The tables that can affect the answer, and their flat views. A view follows every change in place."""
+        nodes, tables, views = dict(zip(self.cliques.sizes, question.network.nodes.values(), strict=True)), {}, {}
+        for name in question.order:
+            if name in question.do and question.is_set(name):
+                continue
+            if type(table := own_entries(nodes[name])[0].get("conditional")) is not Table:
+                return None
+            _, parameters, buffers = own_entries(table)
+            # Pruning, for one, puts a plain attribute in the parameter's place.
+            if (logits := parameters.get("logits")) is None:
+                return None
+            forbidden = buffers["forbidden"]
+            key = logits.data_ptr(), forbidden.data_ptr(), logits.dtype, logits.stride()
+            if (known := self._views.get(name)) is None or known[0] != key:
+                is_plain = logits.is_contiguous() and forbidden.is_contiguous() and logits.dtype in IN_NUMPY
+                if not is_plain or logits.shape != self.cliques.shapes[name]:
+                    return None
+                # Unlike `numpy`, DLPack leaves the tensor free to be resized.
+                pair = numpy.from_dlpack(logits.detach()).ravel(), numpy.from_dlpack(forbidden).ravel()
+                known = self._views[name] = key, pair
+            tables[name], views[name] = (logits, forbidden), known[1]
+        return tables, views
+
+
+def _propagate(arrays: Any, cliques: Cliques, indices: Indices, tables: Tables, asked: _Asked) -> list[Array] | None:
+    """The marginals and then the evidence's logarithm. `arrays` is the module of NumPy or of PyTorch.
+
+    Until then, several rows take a last axis.
+    """
+    rows = () if asked.rows == 1 else (asked.rows,)
+    products = _entries(arrays, cliques, indices, tables, asked).reshape(-1, *rows)[indices.factors].prod(0)
+    held, messages = [products[start:stop] for start, stop in pairwise(cliques.starts)], []
+    for number, clique in enumerate(cliques.all):
+        held[number] = held[number].reshape(-1, cliques.shared_cells[number], *rows)
+        messages.append(held[number].sum(0))
+        if clique.parent is not None:
+            held[clique.parent] = held[clique.parent] * messages[number][indices.upward[number]]
+    total = messages[-1].reshape(-1)
+    if arrays is numpy and not all(each > LEAST_TOTAL for each in total.tolist()):
+        return None
+    beliefs: dict[int, Array] = {}
+
+    def belief(number: int) -> Array:
+        if number not in beliefs:
+            parent = cliques.all[number].parent
+            above = 1 if parent is None else belief(parent)[indices.downward[number]].sum(0)
+            beliefs[number] = (held[number] * (above / (messages[number] + TINY))).reshape(-1, *rows)
+        return beliefs[number]
+
+    marginals = [indices.marginals[name] @ belief(cliques.homes[name]) for name in asked.names]
+    return [
+        *(each.T if rows else each[None] for each in marginals),
+        arrays.log(total) if asked.evidence else total - total,
     ]
 
 
-def _tensor(array: Any) -> Tensor:
-    return torch.from_numpy(numpy.ascontiguousarray(array))
+def _entries(arrays: Any, cliques: Cliques, indices: Indices, tables: Tables, asked: _Asked) -> Array:
+    """The matrix of all tables, as `do` and the evidence leave it."""
+    logits, forbidden = map(arrays.concatenate, zip(*tables.values(), strict=True))
+    logits = arrays.where(forbidden, -math.inf, logits)[indices.padded]
+    weights = arrays.exp(logits - arrays.amax(logits, 0))
+    entries = weights / weights.sum(0)
+    entries = entries[..., None] if asked.rows > 1 else entries
+    if do := asked.do:
+        absent = {n: Given((~g.present)[:, None].to(g.value), g.present, False, False) for n, g in do.items()}
+        kept, settings = (_by_state(arrays, cliques, each, asked.rows)[indices.states] for each in (absent, do))
+        entries = arrays.where(kept > 0, entries, settings)
+    return entries * _by_state(arrays, cliques, asked.evidence, asked.rows)[indices.states]
+
+
+def _by_state(arrays: Any, cliques: Cliques, givens: Mapping[str, Given], rows: int) -> Array:
+    """The given number for each state of each variable, or one."""
+    shape = 1 + sum(cliques.sizes.values()), *([rows] if rows > 1 else [])
+    numbers, soft = numpy.ones(shape), []
+    for name, given in givens.items():
+        place = slice(first := cliques.first_states[name], first + cliques.sizes[name])
+        if given.position is None:
+            soft.append((place, given.value.T if rows > 1 else given.value[0]))
+        else:
+            numbers[place], numbers[first + given.position] = 0, 1
+    joined = numbers if arrays is numpy else torch.from_numpy(numbers)
+    for place, value in soft:
+        # A probability of exactly zero gets no gradient, as among logarithms.
+        joined[place] = value.numpy(force=True) if arrays is numpy else value * (value != 0)
+    return joined

@@ -361,6 +361,11 @@ def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def own_entries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its submodules, parameters and buffers by name. Reading one as an attribute takes ten times as long."""
+    return module._modules, module._parameters, module._buffers
+
+
 def child_names(module: torch.nn.Module) -> tuple[str, ...]:
     """`named_children` would list a shared one only once."""
     return tuple(module._modules)
