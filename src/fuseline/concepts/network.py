@@ -120,7 +120,9 @@ class Network(nn.Module):
 
     def members(self, names: Iterable[str]) -> tuple[str, ...]:
         """The names, with that of a plate replaced by its members'."""
-        plates = self.plates
+        names, plates = tuple(names), self.plates
+        if self.variables.keys() >= set(names) and plates.keys().isdisjoint(names):
+            return names
         return tuple(
             each for name in names for each in (plates[name].names if name in plates else [self.variable(name).name])
         )

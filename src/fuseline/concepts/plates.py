@@ -1,7 +1,7 @@
 """Like variables that one layer predicts together."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,7 @@ class Plate(Embedding):
     """
 
     members: tuple[Variable, ...] = ()
+    names: tuple[str, ...] = dataclasses.field(default=(), init=False, compare=False)
 
     def __init__(self, name: str, members: Iterable[str | Variable]) -> None:
         require_order(members, f"the members of {name!r}")
@@ -38,15 +39,12 @@ class Plate(Embedding):
         require_distinct([member.name for member in listed], f"the members of {name!r}")
         super().__init__(name, len(listed) * listed[0].width)
         object.__setattr__(self, "members", listed)
+        object.__setattr__(self, "names", tuple(member.name for member in listed))
 
     @property
     def kind(self) -> Variable:
         """What each member is like."""
         return self.members[0]
-
-    @property
-    def names(self) -> list[str]:
-        return [member.name for member in self.members]
 
     @property
     def layer(self) -> str:
@@ -66,6 +64,34 @@ class Plate(Embedding):
 
     def __repr__(self) -> str:
         return f"Plate({self.name!r}, {len(self.members)} like {self.kind})"
+
+
+class ByMember(Mapping[str, Tensor]):
+    """Tensors by the names of variables, where a plate's tensor is only taken apart when a member is looked up."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], plates: Iterable[Plate], names: Sequence[str], axis: int) -> None:
+        self._tensors, self._names, self._axis = tensors, names, axis
+        self._plates = [plate for plate in plates if plate.name in tensors]
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise KeyError(name)
+        for plate in self._plates:
+            if name in plate.names:
+                return self._tensors[plate.name].select(self._axis, plate.names.index(name))
+        return self._tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 def members_of(variables: Iterable[Variable]) -> list[Variable]:

@@ -214,4 +214,5 @@ class Question:
         """A tensor, or each in a dict, with the batch's axes in place of its rows."""
         if isinstance(value, dict):
             return {name: self.unfold(each) for name, each in value.items()}
-        return value if value is None else torch.unflatten(value, 0, self.batch_shape)
+        is_folded = isinstance(value, Tensor) and len(self.batch_shape) > 1
+        return torch.unflatten(value, 0, self.batch_shape) if is_folded else value

@@ -95,7 +95,7 @@ class Describer:
 def _variable(variable: Variable) -> Recipe:
     if isinstance(variable, Plate):
         return {"variable": "Plate", "name": variable.name, "members": list(map(_variable, variable.members))}
-    fields = {field.name: getattr(variable, field.name) for field in dataclasses.fields(variable)}
+    fields = {field.name: getattr(variable, field.name) for field in dataclasses.fields(variable) if field.init}
     return {"variable": type(variable).__name__} | {name: Describer()(value, []) for name, value in fields.items()}
 
 

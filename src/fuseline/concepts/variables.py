@@ -111,6 +111,13 @@ class Binary(Ordinal):
         if len(self.states) != 2:
             raise ValueError(f"{self.name!r} has {len(self.states)} states, so make it Categorical or Ordinal")
 
+    def encode(self, value: Tensor) -> Tensor:
+        return value[..., 1:]
+
+    def decode(self, output: Tensor) -> Tensor:
+        # An axis of two is slow to work along, so in memory it comes first.
+        return functional.logsigmoid(torch.stack([-output, output])).squeeze(-1).movedim(0, -1)
+
 
 @dataclass(frozen=True)
 class Normal(Variable):

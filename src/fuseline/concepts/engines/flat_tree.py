@@ -204,7 +204,7 @@ def _by_state(arrays: Any, cliques: Cliques, givens: Mapping[str, Given], rows: 
             soft.append((place, given.value.T if rows > 1 else given.value[0]))
         else:
             numbers[place], numbers[first + given.position] = 0, 1
-    joined = numbers if arrays is numpy else torch.from_numpy(numbers)
+    joined: Array = numbers if arrays is numpy else torch.from_numpy(numbers)
     for place, value in soft:
         # A probability of exactly zero gets no gradient, as among logarithms.
         joined[place] = value.numpy(force=True) if arrays is numpy else value * (value != 0)

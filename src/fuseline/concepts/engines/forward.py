@@ -1,6 +1,6 @@
 """The engine that concept models train and predict with."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from fuseline.concepts.engines.base import BaseInference, require_network, requi
 from fuseline.concepts.engines.sweep import masked_log_density, mean, require_downstream, sweep
 from fuseline.concepts.evidence import Values
 from fuseline.concepts.network import Network
-from fuseline.concepts.plates import Plate
+from fuseline.concepts.plates import ByMember, Plate
 from fuseline.concepts.question import Names, Question
 from fuseline.concepts.variables import Discrete, Variable
 
@@ -85,9 +85,9 @@ def run_forward(question: Question, teacher_forcing: float = 0.0) -> Pass:
     values, log_weight = sweep(question, choose, {})
     require_possible(question, log_weight[0])
     shown = [name for name in (*question.variables, *question.whole) if name in values]
-    means = _by_member(question, {name: question.expand(name, predicted.get(name, values[name])[0]) for name in shown})
+    means = {name: question.expand(name, predicted.get(name, values[name]).squeeze(0)) for name in shown}
     answer = question.answer(
-        {name: means[name] for name in question.variables},
+        _by_member(question, means, question.variables),
         log_weight[0].expand(question.rows),
         log_likelihoods=_by_member(question, log_likelihoods),
         predictions=_by_member(question, normals),
@@ -95,14 +95,11 @@ def run_forward(question: Question, teacher_forcing: float = 0.0) -> Pass:
     return Pass(answer, {name: value[0] for name, value in values.items()}, log_likelihoods)
 
 
-def _by_member(question: Question, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        if plate := question.whole.get(name):
-            found.update(zip(plate.names, tensor.unbind(1), strict=True))
-        else:
-            found[name] = tensor
-    return found
+def _by_member(question: Question, tensors: dict[str, Tensor], names: tuple[str, ...] | None = None) -> Any:
+    names = question.network.members(tensors) if names is None else names
+    if question.whole.keys().isdisjoint(tensors):
+        return {name: tensors[name] for name in names}
+    return ByMember(question.unfold(tensors), question.whole.values(), names, len(question.batch_shape))
 
 
 def require_chance(teacher_forcing: float) -> None:

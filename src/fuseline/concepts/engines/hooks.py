@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fuseline.concepts.answer import Answer
+from fuseline.concepts.plates import ByMember
 
 
 class StandIn(nn.Module):
@@ -53,6 +54,6 @@ def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
         return function(tree)
     if isinstance(tree, Answer):
         return dataclasses.replace(tree, **_map(function, vars(tree)))
-    if isinstance(tree, dict):
+    if isinstance(tree, dict | ByMember):
         return {key: _map(function, value) for key, value in tree.items()}
     return type(tree)(_map(function, each) for each in tree) if type(tree) in (list, tuple) else tree

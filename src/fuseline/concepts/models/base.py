@@ -84,10 +84,11 @@ class ConceptModel(nn.Module):
             raise ValueError(f"the loss needs labels for some of {listing(names)}")
         answer, values, log_likelihoods = run_forward(question, self.teacher_forcing if self.training else 0.0)
         if labels is not None:
-            means = torch.cat([rows.mean(0).view(-1) for rows in log_likelihoods.values()])
-            factors = self._factors(weights or {})
-            scales = means.new_tensor([self._weight(name) * factors.get(name, 1) for name in answer.log_likelihoods])
-            answer.loss = self._penalty(question, values) - (scales * means).sum()
+            factors = self._factors(weights) if weights else {}
+            loss: Any = self._penalty(question, values)
+            for name, rows in log_likelihoods.items():
+                loss = loss - self._weighted(rows, question.network.members([name]), factors)
+            answer.loss = loss
         return answer
 
     def loss(
@@ -117,6 +118,12 @@ class ConceptModel(nn.Module):
             if not 0 <= weight < math.inf:
                 raise ValueError(f"the weight of {name!r} is a number from zero up, not {weight!r}")
         return {member: weight for name, weight in weights.items() for member in self.network.members([name])}
+
+    def _weighted(self, rows: Tensor, names: tuple[str, ...], factors: Mapping[str, float]) -> Tensor:
+        """The weighted sum of the variables' means."""
+        if len(names) == 1 or (not factors and set(names).isdisjoint(self.tasks)):
+            return rows.mean() * (len(names) * self._weight(names[0]) * factors.get(names[0], 1))
+        return rows.mean(0) @ rows.new_tensor([self._weight(name) * factors.get(name, 1) for name in names])
 
     def _weight(self, name: str) -> float:
         return 1 / len(self.tasks) if name in self.tasks else self.concept_weight / len(self.concepts)
