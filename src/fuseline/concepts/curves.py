@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fuseline.concepts.evidence import Values
-from fuseline.concepts.interventions import Corrections, corrections, evaluating
+from fuseline.concepts.evidence import ValuesOrFrame
+from fuseline.concepts.frames import Frame
+from fuseline.concepts.interventions import Corrections, concept_values, corrections, evaluating
 from fuseline.concepts.metrics import Score, score_variable
 from fuseline.concepts.models.base import ConceptModel
 from fuseline.concepts.names import as_names, unknown
@@ -82,11 +83,11 @@ def _ticks(values: list[float]) -> list[float]:
 def intervention_curve(
     model: ConceptModel,
     x: Tensor | Iterable[Tensor],
-    labels: Values,
+    labels: ValuesOrFrame,
     *,
     policies: str | Iterable[str] | Mapping[str, Policy] = "random",
     metric: str = "accuracy",
-    values: Corrections | None = None,
+    values: Corrections | Frame | None = None,
 ) -> InterventionCurve:
     """The mean score of the labelled tasks, as concepts are set to their labels, or else to `values`.
 
@@ -95,13 +96,15 @@ def intervention_curve(
     """
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
-    tasks = [task for task in model.tasks if labels.get(task) is not None]
+    truths = concept_values(model, labels, "labels")
+    settings = truths if values is None else concept_values(model, values, "values")
+    tasks = [task for task in model.tasks if task in truths]
     named = policies if isinstance(policies, Mapping) else {name: name for name in as_names(policies)}
     if not tasks or not named:
         raise ValueError(f"the curve needs a policy, and labels for one of the tasks {model.tasks}")
 
     def measure(task: str, predicted: Tensor) -> float:
-        value: float = getattr(score_variable(model.network.variable(task), predicted, labels[task]), metric)
+        value: float = getattr(score_variable(model.network.variable(task), predicted, truths[task]), metric)
         if math.isnan(value):
             raise ValueError(f"{task!r} has no {metric} with these labels and predictions; choose from {METRICS}")
         return value
@@ -111,7 +114,7 @@ def intervention_curve(
         scores = {
             name: [
                 statistics.fmean(measure(task, step.answer[task]) for task in tasks)
-                for step in corrections(model, features, labels if values is None else values, policy)
+                for step in corrections(model, features, settings, policy)
             ]
             for name, policy in named.items()
         }

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.engines.base import BaseInference
-from fuseline.concepts.evidence import UNSEEN, Value, Values
+from fuseline.concepts.evidence import UNSEEN, Value, ValuesOrFrame, as_values
 from fuseline.concepts.logarithms import entropy
+from fuseline.concepts.members import member_values
 from fuseline.concepts.names import as_names
 from fuseline.concepts.variables import Discrete, Ordinal
 
@@ -16,7 +17,7 @@ def causal_effect(
     engine: BaseInference,
     concept: str,
     target: str,
-    evidence: Values | None = None,
+    evidence: ValuesOrFrame | None = None,
     *,
     treated: Value = None,
     control: Value = None,
@@ -32,6 +33,7 @@ def causal_effect(
         control = variable.states[0] if control is None else control
     if treated is None or control is None:
         raise ValueError(f"{concept!r} has no first and last state to compare; give treated= and control=")
+    evidence = as_values(evidence, engine.network.variables, "evidence")
     outcomes: list[Tensor] = [engine(target, evidence, {concept: value})[target] for value in (treated, control)]
     return outcomes[0] - outcomes[1]
 
@@ -41,8 +43,8 @@ def expected_information(
     engine: BaseInference,
     target: str,
     candidates: str | Iterable[str] | None = None,
-    evidence: Values | None = None,
-    do: Values | None = None,
+    evidence: ValuesOrFrame | None = None,
+    do: ValuesOrFrame | None = None,
 ) -> dict[str, Tensor]:
     """For each candidate and row, by how many nats seeing it is expected to lower the target's entropy.
 
@@ -56,6 +58,8 @@ def expected_information(
     for name in names:
         network.states(name)
     states = range(len(network.states(target)))
+    evidence = member_values(evidence, network.variables, "evidence")
+    do = as_values(do, network.variables, "do")
     before = engine([target, *names], evidence, do)
     chances = before[target]
     # Information is symmetric: what a candidate tells about the target, the target tells about it.
@@ -63,6 +67,6 @@ def expected_information(
     for state in states:
         possible = chances[:, state] > 0
         seen = torch.where(possible, state, torch.where(chances[:, 0].isnan(), UNSEEN, chances.argmax(-1)))
-        after = engine(names, {**(evidence or {}), target: seen}, do)
+        after = engine(names, {**evidence, target: seen}, do)
         gains = {name: gain - chances[:, state] * entropy(after[name]) for name, gain in gains.items()}
     return {name: gains[name].clamp(min=0) for name in sorted(gains, key=lambda name: -float(gains[name].nanmean()))}

@@ -5,19 +5,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
+from fuseline.concepts.frames import (
+    Frame,
+    cells_of,
+    columns_of,
+    is_gap,
+    no_known_column,
+    numbers_of,
+    numeric_array,
+    require_spelling,
+)
 from fuseline.concepts.logarithms import tolerance
 from fuseline.concepts.names import unknown
+from fuseline.concepts.state_columns import UNSEEN as UNSEEN
+from fuseline.concepts.state_columns import out_of_range, read_states, truth_positions
 from fuseline.concepts.tracing import untraced
 from fuseline.concepts.variables import Binary, Continuous, Discrete, Embedding, MultivariateNormal, Variable
 
 Value = str | float | Sequence[Any] | Mapping[str, float] | Tensor | None
 Values = Mapping[str, Value]
-
-UNSEEN = -1
+ValuesOrFrame = Values | Frame
 
 
 @dataclass(frozen=True)
@@ -46,13 +56,35 @@ class Given:
 
 
 def as_values(values: object, variables: Mapping[str, Variable], argument: str) -> dict[str, Value]:
-    """What was passed as `argument`, by the names of the variables of which it says something."""
+    """What was passed as `argument`, by the names of the variables of which it says something.
+
+    Every key of a dict must name a variable. A frame may have further columns.
+    """
     if not isinstance(values, Mapping | None):
-        raise TypeError(f"{argument} is a dict from variables' names to values, not a {type(values).__name__}")
+        return _from_frame(values, variables, argument)
     for name in values or ():
         if name not in variables:
             raise unknown("variable of this network", name, variables)
     return {name: value for name, value in (values or {}).items() if value is not None}
+
+
+@untraced
+def _from_frame(frame: object, variables: Mapping[str, Variable], argument: str) -> dict[str, Value]:
+    columns = columns_of(frame, argument)
+    names = dict.fromkeys(name for name, variable in variables.items() if not isinstance(variable, Embedding))
+    require_spelling(columns, names, argument)
+    values: dict[str, Any] = {}
+    for name, column in columns.items():
+        if isinstance(variable := variables.get(name), Discrete):
+            values[name] = read_states(variable, column, in_frame=True)
+        elif name in names:
+            values[name] = column
+        # A model's "input" is an embedding, and a column of that name is likely to hold the names of files.
+        elif variable is not None and argument != "labels" and (array := numeric_array(column)) is not None:
+            values[name] = array
+    if not values:
+        raise no_known_column(columns, names, argument)
+    return values
 
 
 def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool = False) -> Given:
@@ -63,6 +95,10 @@ def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool 
         return _continuous(variable, value, like)
     if isinstance(variable, MultivariateNormal):
         return _vectors(variable, value, like)
+    if not isinstance(value, Tensor) and (array := numeric_array(value)) is not None:
+        # An input without a size may hold tokens.
+        exact = array.dtype.kind != "f" and isinstance(variable, Embedding) and variable.size is None
+        value = torch.tensor(array.copy(), dtype=None if exact else like.dtype, device=like.device)
     if not isinstance(value, Tensor) or value.ndim == 0:
         raise TypeError(f"{variable.name!r} takes a tensor with rows first, not {value!r}")
     if isinstance(variable, Embedding) and variable.size is not None:
@@ -74,8 +110,8 @@ def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool 
 
 @untraced
 def _discrete(variable: Discrete, value: Any, like: Tensor, likelihood: bool) -> Given:
-    if isinstance(value, str):
-        position = variable.index(value)
+    if isinstance(value, str) and value in variable.states:
+        position = variable.states.index(value)
         one_hot = like.new_tensor([[state == value for state in variable.states]])
         return Given(one_hot, like.new_ones(1, dtype=torch.bool), everywhere=True, known=True, position=position)
     if isinstance(value, Mapping):
@@ -91,50 +127,23 @@ def _discrete(variable: Discrete, value: Any, like: Tensor, likelihood: bool) ->
         ]
         return _probabilities(variable, torch.atleast_2d(torch.stack(torch.broadcast_tensors(*row), -1)), likelihood)
     if not isinstance(value, Tensor):
-        value = _tensor(variable, value, like)
-    value = value.to(like.device)
+        value = read_states(variable, value)
     if not value.is_floating_point():
-        return _states(variable, value, like)
-    value = value.to(like.dtype)
+        return _states(variable, value.to(like.device), like)
+    value = value.to(like.device, like.dtype)
     if isinstance(variable, Binary) and (value.ndim < 2 or value.shape[1:] == (1,)):
         value = torch.stack([1 - value.flatten(), value.flatten()], -1)
     return _probabilities(variable, value, likelihood)
 
 
-def _tensor(variable: Discrete, value: Any, like: Tensor) -> Tensor:
-    """Python's and NumPy's values as a tensor of states' positions or of probabilities."""
-    if hasattr(value, "__array__") and numpy.asarray(value).dtype.kind in "biuf":
-        return torch.tensor(numpy.array(value))
-    if isinstance(value, set | frozenset):
-        raise TypeError(
-            f"{variable.name!r} cannot take a set. To see one of several states, give a dict with 1 for each of them "
-            "and 0 for the others; for a state in each row, give a list"
-        )
-    rows = list(value) if hasattr(value, "__iter__") else [value]
-    if all(issubclass(kind, str | None) for kind in set(map(type, rows))):
-        positions = {state: UNSEEN if state is None else variable.index(state) for state in dict.fromkeys(rows)}
-        return torch.from_numpy(numpy.fromiter(map(positions.__getitem__, rows), numpy.int64, len(rows)))
-    if isinstance(variable, Binary) and all(row is None or isinstance(row, int | float) for row in rows):
-        return like.new_tensor([math.nan if row is None else row for row in rows])
-    # Among states named "1" to "5", the number 3 could be a name or a position.
-    odd = next(row for row in rows if not isinstance(row, str | None))
-    raise TypeError(
-        f"{variable.name!r} cannot take {odd!r}. Give a state's name such as {variable.states[-1]!r}, a list with a "
-        "name or None for each row, an integer tensor of positions, or a dict of probabilities by state"
-    )
-
-
 def _states(variable: Discrete, value: Tensor, like: Tensor) -> Given:
     count = len(variable.states)
-    if value.dtype == torch.bool and not isinstance(variable, Binary):
-        raise TypeError(f"{variable.name!r} is not Binary, so True means none of {variable.states}; name the state")
+    if value.dtype == torch.bool:
+        value = truth_positions(variable, value)
     positions = _column(variable, value).long()
     lowest, highest = map(int, positions.aminmax()) if len(positions) else (0, 0)
     if lowest < UNSEEN or highest >= count:
-        raise ValueError(
-            f"{variable.name!r} has no state at position {lowest if lowest < UNSEEN else highest}; give 0 to "
-            f"{count - 1} for {variable.states}, or {UNSEEN} for a row that says nothing"
-        )
+        raise out_of_range(variable, lowest if lowest < UNSEEN else highest)
     absent = positions == UNSEEN
     # Rows last in memory, as in a factor.
     allowed = (positions == torch.arange(count, device=like.device).unsqueeze(-1)) | absent
@@ -167,8 +176,8 @@ def _probabilities(variable: Discrete, value: Tensor, likelihood: bool) -> Given
 
 @untraced
 def _continuous(variable: Continuous, value: Any, like: Tensor) -> Given:
-    if isinstance(value, list | tuple):
-        value = [math.nan if row is None else row for row in value]
+    if not isinstance(value, Tensor | float | int | set | frozenset):
+        value = numbers_of(variable.name, value)
     try:
         numbers = _column(variable, torch.as_tensor(value, dtype=like.dtype, device=like.device))
     except (TypeError, ValueError):
@@ -184,8 +193,11 @@ def _continuous(variable: Continuous, value: Any, like: Tensor) -> Given:
 
 @untraced
 def _vectors(variable: MultivariateNormal, value: Any, like: Tensor) -> Given:
-    if isinstance(value, list | tuple) and any(hasattr(row, "__len__") for row in value):
-        value = [[math.nan] * variable.size if row is None else row for row in value]
+    if not isinstance(value, Tensor) and numeric_array(value) is not None:
+        value = numbers_of(variable.name, value)
+    elif not isinstance(value, Tensor) and any(hasattr(row, "__len__") for row in cells_of(value)):
+        rows = cells_of(value)
+        value = [[math.nan] * variable.size if is_gap(row) else numbers_of(variable.name, row) for row in rows]
     advice = f"{variable.name!r} takes {variable.size} numbers a row, with None or only NaN in a row that is unseen"
     try:
         numbers = torch.atleast_2d(torch.as_tensor(value, dtype=like.dtype, device=like.device))

@@ -12,8 +12,11 @@ from torch.distributions import Distribution
 
 from fuseline.concepts.answer import Answer
 from fuseline.concepts.evidence import Value
+from fuseline.concepts.frames import Frame
+from fuseline.concepts.members import member_values
 from fuseline.concepts.models.base import FEATURES, ConceptModel
 from fuseline.concepts.names import unknown
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.policies import Policy, as_policy
 from fuseline.concepts.question import Question
 
@@ -33,7 +36,7 @@ class Intervention:
 
 @torch.no_grad()
 def intervene(
-    model: ConceptModel, x: Tensor, values: Corrections, *, budget: int, policy: str | Policy = "uncertainty"
+    model: ConceptModel, x: Tensor, values: Corrections | Frame, *, budget: int, policy: str | Policy = "uncertainty"
 ) -> Intervention:
     """Sets exactly `budget` concepts in each row, or all that have a value there if those are fewer.
 
@@ -41,6 +44,7 @@ def intervene(
     draw from. Values for tasks are left out. The policy is "random", "uncertainty", "gradient", "information" or a
     function, and chooses anew after each correction. The model runs in evaluation mode.
     """
+    values = concept_values(model, values, "values")
     with evaluating(model):
         steps = corrections(model, model.encode(x), values, policy)
         count = len(candidates(model, values))
@@ -49,10 +53,20 @@ def intervene(
         return next(itertools.islice(steps, budget, None))
 
 
-def candidates(model: ConceptModel, values: Corrections) -> list[str]:
-    for name in values:
-        if name not in model.concepts + model.tasks:
+def concept_values(model: ConceptModel, values: Corrections | Frame, argument: str) -> dict[str, Value]:
+    """By the names of the model's concepts and tasks."""
+    variables = {
+        name: variable
+        for name, variable in model.network.variables.items()
+        if name not in model.network.embeddings or isinstance(variable, Plate)
+    }
+    for name in values if isinstance(values, Mapping) else ():
+        if name not in variables:
             raise unknown("concept of this model", name, model.concepts)
+    return member_values(values, variables, argument)
+
+
+def candidates(model: ConceptModel, values: Corrections) -> list[str]:
     return [name for name in model.concepts if values.get(name) is not None]
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.evidence import Value, Values, read_value
-from fuseline.concepts.names import unknown
+from fuseline.concepts.batches import fold_batch
+from fuseline.concepts.evidence import Value, ValuesOrFrame, as_values, read_value
+from fuseline.concepts.members import member_values
 from fuseline.concepts.variables import Discrete, Variable
 
 CALIBRATION_BINS = 10
@@ -29,15 +30,16 @@ class Score:
     """The root mean square error of a continuous variable."""
 
 
-def score(answer: Answer, labels: Values) -> dict[str, Score]:
+def score(answer: Answer, labels: ValuesOrFrame) -> dict[str, Score]:
     """The scores of each variable that has both an answer and labels. Rows without a label are left out."""
-    for name in labels:
-        if name not in answer.variables:
-            raise unknown("variable of this network", name, answer.variables)
+    values, predictions = as_values(labels, answer.variables, "labels"), dict(answer)
+    if answer.batch_axes > 1:
+        _, (values, predictions) = fold_batch([values, predictions], answer.batch_axes)
+    values = member_values(values, answer.variables, "labels")
     return {
-        name: score_variable(answer.variables[name], predicted, labels[name])
-        for name, predicted in answer.items()
-        if labels.get(name) is not None
+        name: score_variable(answer.variables[name], predicted, values[name])
+        for name, predicted in predictions.items()
+        if name in values
     }
 
 

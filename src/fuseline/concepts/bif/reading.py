@@ -20,6 +20,8 @@ from fuseline.concepts.nodes import Node
 from fuseline.concepts.variables import Categorical
 
 DISCRETE = re.compile(r"discrete\s*\[\s*(\d+)\s*\]", re.IGNORECASE)
+FEWEST_DECIMALS = 2
+"""Writers drop trailing zeros, and a row such as 0.7, 0.2, 0.2 is more likely wrong than rounded to one decimal."""
 
 
 def read_bif(path: str | os.PathLike[str], dtype: torch.dtype = torch.float64) -> Network:
@@ -30,6 +32,15 @@ def read_bif(path: str | os.PathLike[str], dtype: torch.dtype = torch.float64) -
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8 text; unpack the file, or save it as UTF-8") from None
     return _Reader(text, str(path)).network().to(dtype)
+
+
+def _adds_up(row: list[float]) -> bool:
+    """Whether rounding to the decimals that it shows can explain how far the row is from one."""
+    total = math.fsum(row)
+    decimals = next((count for count in range(FEWEST_DECIMALS, 9) if all(round(p, count) == p for p in row)), 9)
+    # A zero cannot have been rounded up.
+    rounded = len(row) - row.count(0) * (total > 1)
+    return total > 0 and round(abs(total - 1), 12) <= max(tolerance(torch.float64), rounded / 2 / 10**decimals)
 
 
 @dataclass(frozen=True)
@@ -147,14 +158,14 @@ class _Reader(Scanner):
                 case = f"{child.name!r} given ({', '.join(key)})" if key else repr(child.name)
                 if key in rows:
                     self.fail(entry.opening, f"the probabilities of {case} are given twice")
-                if not abs(math.fsum(row) - 1) <= tolerance(torch.float64):
+                if not _adds_up(row):
                     self.fail(entry.opening, f"the probabilities of {case} add up to {math.fsum(row):g}, not 1")
                 rows[key] = row
         for key in cases:
             if key not in rows and None not in rows:
                 self.fail(block.child, f"{child.name!r} has no probabilities for ({', '.join(key)})")
         table = torch.tensor([rows.get(key) or rows[None] for key in cases], dtype=torch.float64)
-        return table.view(*(len(parent.states) for parent in parents), size)
+        return (table / table.sum(-1, keepdim=True)).view(*(len(parent.states) for parent in parents), size)
 
     def _case(self, entry: _Entry, parents: list[Categorical]) -> tuple[str, ...] | None:
         """The parents' states that an entry is for, or None for the default."""
