@@ -7,10 +7,10 @@ import numpy
 import torch
 from torch import Tensor
 
-from fuseline.concepts.evidence import Values
+from fuseline.concepts.evidence import Value
 
 
-def fold_batch(arguments: Sequence[Values], axes: int) -> tuple[tuple[int, ...], list[dict[str, Any]]]:
+def fold_batch(arguments: Sequence[Mapping[str, Value]], axes: int) -> tuple[tuple[int, ...], list[dict[str, Any]]]:
     """The shape that the first axes of all values broadcast to, and the values with one axis in their place."""
     if not isinstance(axes, int) or axes < 1:
         raise ValueError(f"batch_axes is a whole number above zero, not {axes!r}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fuseline.concepts.evidence import ValuesOrFrame
+from fuseline.concepts.evidence import Values
 from fuseline.concepts.frames import Frame
 from fuseline.concepts.interventions import Corrections, concept_values, corrections, evaluating
 from fuseline.concepts.metrics import Score, score_variable
@@ -83,7 +83,7 @@ def _ticks(values: list[float]) -> list[float]:
 def intervention_curve(
     model: ConceptModel,
     x: Tensor | Iterable[Tensor],
-    labels: ValuesOrFrame,
+    labels: Values,
     *,
     policies: str | Iterable[str] | Mapping[str, Policy] = "random",
     metric: str = "accuracy",

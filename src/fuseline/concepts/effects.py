@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.engines.base import BaseInference
-from fuseline.concepts.evidence import UNSEEN, Value, ValuesOrFrame, as_values
+from fuseline.concepts.evidence import UNSEEN, Value, Values, as_values
 from fuseline.concepts.logarithms import entropy
 from fuseline.concepts.members import member_values
 from fuseline.concepts.names import as_names
@@ -17,7 +17,7 @@ def causal_effect(
     engine: BaseInference,
     concept: str,
     target: str,
-    evidence: ValuesOrFrame | None = None,
+    evidence: Values | None = None,
     *,
     treated: Value = None,
     control: Value = None,
@@ -43,8 +43,8 @@ def expected_information(
     engine: BaseInference,
     target: str,
     candidates: str | Iterable[str] | None = None,
-    evidence: ValuesOrFrame | None = None,
-    do: ValuesOrFrame | None = None,
+    evidence: Values | None = None,
+    do: Values | None = None,
 ) -> dict[str, Tensor]:
     """For each candidate and row, by how many nats seeing it is expected to lower the target's entropy.
 

@@ -5,29 +5,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from fuseline.concepts.frames import (
+    Column,
     Frame,
     cells_of,
     columns_of,
     is_gap,
-    no_known_column,
+    named_columns,
     numbers_of,
     numeric_array,
-    require_spelling,
 )
 from fuseline.concepts.logarithms import tolerance
 from fuseline.concepts.names import unknown
+from fuseline.concepts.notices import warn
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.state_columns import UNSEEN as UNSEEN
 from fuseline.concepts.state_columns import out_of_range, read_states, truth_positions
 from fuseline.concepts.tracing import untraced
 from fuseline.concepts.variables import Binary, Continuous, Discrete, Embedding, MultivariateNormal, Variable
 
-Value = str | float | Sequence[Any] | Mapping[str, float] | Tensor | None
-Values = Mapping[str, Value]
-ValuesOrFrame = Values | Frame
+Value = str | float | Sequence[Any] | Mapping[str, float] | Tensor | Column | None
+Values = Mapping[str, Value] | Frame
 
 
 @dataclass(frozen=True)
@@ -71,25 +73,30 @@ def as_values(values: object, variables: Mapping[str, Variable], argument: str) 
 @untraced
 def _from_frame(frame: object, variables: Mapping[str, Variable], argument: str) -> dict[str, Value]:
     columns = columns_of(frame, argument)
-    names = dict.fromkeys(name for name, variable in variables.items() if not isinstance(variable, Embedding))
-    require_spelling(columns, names, argument)
-    values: dict[str, Any] = {}
-    for name, column in columns.items():
-        if isinstance(variable := variables.get(name), Discrete):
-            values[name] = read_states(variable, column, in_frame=True)
-        elif name in names:
-            values[name] = column
+    names = [name for name, each in variables.items() if isinstance(each, Plate) or not isinstance(each, Embedding)]
+    for name, column in columns if argument != "labels" else ():
         # A model's "input" is an embedding, and a column of that name is likely to hold the names of files.
-        elif variable is not None and argument != "labels" and (array := numeric_array(column)) is not None:
-            values[name] = array
-    if not values:
-        raise no_known_column(columns, names, argument)
+        if isinstance(variables.get(name), Embedding) and numeric_array(column) is not None:
+            names.append(name)
+    for name in getattr(getattr(frame, "index", None), "names", ()):
+        if name in names and name not in dict(columns):
+            warn(f"{argument} has {name!r} as its index, which is not read; call its reset_index()")
+    values: dict[str, Any] = {}
+    for name, column in named_columns(columns, dict.fromkeys(names), argument).items():
+        if isinstance(variable := variables[name], Discrete):
+            values[name] = read_states(variable, column, in_frame=True)
+        elif isinstance(variable, Plate) and numeric_array(column) is None:
+            values[name] = [cells_of(row) for row in cells_of(column)]
+        else:
+            values[name] = column
     return values
 
 
 def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool = False) -> Given:
     """Probabilities must add up to one, unless they are a likelihood. `like` has the dtype and device to use."""
     if isinstance(variable, Discrete):
+        if isinstance(value, str) and value in variable.states:
+            return _named(variable.states.index(value), len(variable.states), like)
         return _discrete(variable, value, like, likelihood)
     if isinstance(variable, Continuous):
         return _continuous(variable, value, like)
@@ -109,11 +116,18 @@ def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool 
 
 
 @untraced
+def _named(position: int, count: int, like: Tensor) -> Given:
+    # A query of one row is mostly overhead, and NumPy makes small arrays with less of it.
+    row = numpy.zeros((1, count))
+    row[0, position] = 1
+    one_hot, present = torch.from_numpy(row), torch.from_numpy(numpy.array([True]))
+    if not like.is_cpu or like.dtype != torch.float64:
+        one_hot, present = one_hot.to(like), present.to(like.device)
+    return Given(one_hot, present, everywhere=True, known=True, position=position)
+
+
+@untraced
 def _discrete(variable: Discrete, value: Any, like: Tensor, likelihood: bool) -> Given:
-    if isinstance(value, str) and value in variable.states:
-        position = variable.states.index(value)
-        one_hot = like.new_tensor([[state == value for state in variable.states]])
-        return Given(one_hot, like.new_ones(1, dtype=torch.bool), everywhere=True, known=True, position=position)
     if isinstance(value, Mapping):
         weights = {variable.index(state): weight for state, weight in value.items()}
         if likelihood and len(weights) < len(variable.states):
@@ -196,8 +210,8 @@ def _vectors(variable: MultivariateNormal, value: Any, like: Tensor) -> Given:
     if not isinstance(value, Tensor) and numeric_array(value) is not None:
         value = numbers_of(variable.name, value)
     elif not isinstance(value, Tensor) and any(hasattr(row, "__len__") for row in cells_of(value)):
-        rows = cells_of(value)
-        value = [[math.nan] * variable.size if is_gap(row) else numbers_of(variable.name, row) for row in rows]
+        rows = [[None] * variable.size if is_gap(row) else cells_of(row) for row in cells_of(value)]
+        value = numbers_of(variable.name, rows)
     advice = f"{variable.name!r} takes {variable.size} numbers a row, with None or only NaN in a row that is unseen"
     try:
         numbers = torch.atleast_2d(torch.as_tensor(value, dtype=like.dtype, device=like.device))

@@ -17,7 +17,7 @@ from fuseline.concepts.conditionals import Table
 from fuseline.concepts.distinct_rows import DistinctRows, distinct_rows
 from fuseline.concepts.engines.base import as_count
 from fuseline.concepts.engines.exact import ExactInference
-from fuseline.concepts.evidence import ValuesOrFrame
+from fuseline.concepts.evidence import Values
 from fuseline.concepts.members import member_values
 from fuseline.concepts.names import unknown
 from fuseline.concepts.network import Network
@@ -61,7 +61,7 @@ class TableFit:
 
 def fit_tables(
     network: Network,
-    rows: ValuesOrFrame,
+    rows: Values,
     *,
     prior: Prior = PRIOR,
     iterations: int = 1000,

@@ -1,5 +1,7 @@
 """Frames, their columns and their cells, as pandas and Polars hand them to NumPy. Neither is imported."""
 
+import difflib
+import functools
 import math
 import numbers
 import re
@@ -16,8 +18,18 @@ from fuseline.concepts.notices import warn
 NUMERAL = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE | re.ASCII)
 SPACING = re.compile(r"[\s_\-\"'\ufeff\u200b]|ï»¿")
 """The last is a byte order mark that was read as Latin-1."""
+REPEATED = re.compile(r"(\.|_duplicated_)\d+$")
+"""What pandas and Polars add to a name that a file's header has twice."""
+LIKENESS = 0.85
+"""Enough for one wrong letter in seven, or one missing in four."""
 MISSING_WORDS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "None", "NULL", "null", "NaN", "nan"})
 """`pandas.read_csv` takes these for gaps, and `polars.read_csv` for text."""
+
+
+class Column(Protocol):
+    """An array, or a `Series` of pandas or Polars."""
+
+    def __array__(self) -> NDArray[Any]: ...
 
 
 class Frame(Protocol):
@@ -29,42 +41,67 @@ class Frame(Protocol):
     def __getitem__(self, name: str, /) -> Any: ...
 
 
-def columns_of(table: Any, argument: str) -> dict[Any, Any]:
-    """Of a frame, or of one row of a pandas frame."""
+def columns_of(table: Any, argument: str) -> list[tuple[Any, Any]]:
+    """Those of a frame, or of one row of a pandas frame, each after its name. Two may have the same name."""
     if hasattr(type(table), "collect"):
         raise TypeError(f"{argument} is a lazy frame, which has no rows yet; call its collect()")
+    # Arrow's tables have the data where the others have the names.
+    if hasattr(type(table), "column_names"):
+        return list(zip(table.column_names, table.columns, strict=True))
     if hasattr(table, "columns"):
-        require_distinct(table.columns, f"the columns of {argument}")
-        return {name: table[name] for name in table.columns}
+        return [(name, table[name]) for name in table.columns]
     if hasattr(table, "index") and hasattr(table, "items") and all(isinstance(name, str) for name in table.index):
-        require_distinct(table.index, f"the columns of {argument}")
-        return {name: [cell] for name, cell in table.items()}
+        return [(name, [cell]) for name, cell in table.items()]
     raise TypeError(f"{argument} is a dict from variables' names to values, or a frame, not a {type(table).__name__}")
 
 
-def require_spelling(columns: Collection[Any], names: Collection[str], argument: str) -> None:
+def trimmed(name: Any) -> Any:
+    """Without the spaces that a header such as "age, sex" leaves around a column's name."""
+    return name.strip() if isinstance(name, str) else name
+
+
+def named_columns(columns: Iterable[tuple[Any, Any]], names: Collection[str], argument: str) -> dict[str, Any]:
+    """The columns that have one of these names."""
+    columns = [(name if name in names else trimmed(name), column) for name, column in columns]
+    require_distinct((name for name, _ in columns if name in names), f"the columns of {argument}")
+    found = {name: column for name, column in columns if name in names}
+    others = [name for name, _ in columns if name not in names]
+    if others:
+        absent = tuple(name for name in names if name not in found)
+        for doubt in _doubts(tuple(map(str, others)), tuple(found), absent, argument):
+            warn(doubt)
+    if not found:
+        raise ValueError(
+            f"no column of {argument} is named after a variable: it has {listing(others) or 'none'}, and the "
+            f"variables are {listing(list(names))}. Rename the columns, or check the file's separator and header row"
+        )
+    return found
+
+
+# Every batch of a table has the same header.
+@functools.lru_cache(maxsize=64)
+def _doubts(others: tuple[str, ...], read: tuple[str, ...], absent: tuple[str, ...], argument: str) -> list[str]:
     """Other columns are left alone, so one that was meant for a variable would be lost in silence."""
-    others = [column for column in columns if column not in names]
-    spellings = {_spelling(name): name for name in names} if others else {}
+    found, wanted = ({_spelling(name): name for name in names} for names in (read, absent))
+    doubts = []
     for column in others:
-        if (name := spellings.get(_spelling(column))) is None:
-            continue
-        if name not in columns:
+        spelling = _spelling(column)
+        if name := wanted.get(spelling):
             raise ValueError(
                 f"{argument} has the column {column!r}, but the variable is {name!r}; rename the column, or drop it"
             )
-        warn(f"{argument} has the columns {name!r} and {column!r}, and only the first is read; drop one of them")
+        if name := found.get(spelling) or found.get(_spelling(REPEATED.sub("", column))):
+            doubts.append(f"{argument} has the columns {name!r} and {column!r}, and only the first is read; drop one")
+        elif near := difflib.get_close_matches(spelling, wanted, 1, LIKENESS):
+            doubts.append(
+                f"{argument} has no column {wanted[near[0]]!r}, and its column {column!r} is not read; rename that "
+                "column, or drop it"
+            )
+    return doubts
 
 
-def _spelling(name: object) -> str:
-    return SPACING.sub("", str(name)).casefold()
-
-
-def no_known_column(columns: Iterable[Any], names: Iterable[str], argument: str) -> ValueError:
-    return ValueError(
-        f"no column of {argument} is named after a variable: it has {listing(list(columns)) or 'none'}, and the "
-        f"variables are {listing(list(names))}. Rename the columns, or check the file's separator and header row"
-    )
+def _spelling(name: str) -> str:
+    return SPACING.sub("", name).casefold()
 
 
 def is_gap(cell: Any) -> bool:

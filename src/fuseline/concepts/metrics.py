@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fuseline.concepts.answer import Answer
 from fuseline.concepts.batches import fold_batch
-from fuseline.concepts.evidence import Value, ValuesOrFrame, as_values, read_value
+from fuseline.concepts.evidence import Value, Values, as_values, read_value
 from fuseline.concepts.members import member_values
 from fuseline.concepts.variables import Discrete, Variable
 
@@ -30,7 +30,7 @@ class Score:
     """The root mean square error of a continuous variable."""
 
 
-def score(answer: Answer, labels: ValuesOrFrame) -> dict[str, Score]:
+def score(answer: Answer, labels: Values) -> dict[str, Score]:
     """The scores of each variable that has both an answer and labels. Rows without a label are left out."""
     values, predictions = as_values(labels, answer.variables, "labels"), dict(answer)
     if answer.batch_axes > 1:

@@ -39,6 +39,8 @@ def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
         raise TypeError(
             f"expected a list of names, not a dict with the keys {listing(list(names))}; values go in evidence= or do="
         )
+    if hasattr(names, "columns"):
+        raise TypeError("expected a list of names, not a frame; give its columns' names, or put it in evidence= or do=")
     return (names,) if isinstance(names, str) else tuple(names)
 
 

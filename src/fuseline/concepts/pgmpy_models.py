@@ -14,8 +14,7 @@ from fuseline.concepts.frames import is_number
 from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node, Potential
-from fuseline.concepts.state_columns import numbered
-from fuseline.concepts.variables import Categorical, Discrete
+from fuseline.concepts.variables import Categorical
 
 
 def to_pgmpy(network: Network) -> Any:
@@ -25,7 +24,7 @@ def to_pgmpy(network: Network) -> Any:
     models, discrete = _pgmpy("models"), _pgmpy("factors.discrete")
     factors = _factors(network)
     model = models.DiscreteMarkovNetwork() if network.potentials else models.DiscreteBayesianNetwork()
-    model.add_nodes_from(network.names)
+    model.add_nodes_from(name for name in network.names if name not in network.plates)
     for scope, table in factors:
         states, values = {name: list(network.states(name)) for name in scope}, table.cpu().numpy()
         if network.potentials:
@@ -45,7 +44,7 @@ def _factors(network: Network) -> list[tuple[tuple[str, ...], Tensor]]:
         if isinstance(table, Table):
             logits = table.logits.detach().double().masked_fill(table.forbidden, -torch.inf)
             factors.append(((*network.parents(name), name), logits.softmax(-1)))
-        elif table is not None or name in network.inputs or not isinstance(network.variables[name], Discrete):
+        elif name not in network.plates and (table is not None or name in network.inputs):
             raise ValueError(f"pgmpy takes only tables, and {name!r} has none; save this network with fuseline.record")
     for potential in network.potentials:
         if potential.module is not None:
@@ -82,8 +81,7 @@ def from_pgmpy(model: Any, *, dtype: torch.dtype = torch.float64) -> Network:
 
 
 def _variable(name: Hashable, states: Sequence[Hashable]) -> Categorical:
-    variable = Categorical(str(name), list(map(str, states)))
-    return numbered(variable) if all(map(is_number, states)) else variable
+    return Categorical(str(name), list(map(str, states)), numbered=all(map(is_number, states)))
 
 
 def _values(factor: Any, states: dict[Hashable, list[Hashable]]) -> Tensor:

@@ -2,13 +2,13 @@
 
 A number may be a state's position or its name. An integer array or column is positions, and so is every tensor. Where
 states are numerals such as "1" to "5", numbers that come in a frame, or as floats, are names. So are all but a tensor's
-for a variable that was made from numbers.
+for a variable that is `numbered`.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy
 import torch
@@ -31,21 +31,14 @@ from fuseline.concepts.names import UnknownNameError, unknown
 from fuseline.concepts.notices import warn
 from fuseline.concepts.variables import Binary, Discrete
 
-Kind = TypeVar("Kind", bound=Discrete)
-
 UNSEEN = -1
 YES = frozenset({"yes", "y", "true", "t", "present", "positive", "pos", "on", "+"})
 NO = frozenset({"no", "n", "false", "f", "absent", "negative", "neg", "off", "none", "-", "0", "-1"})
+TRUTHS = ("false", "true")
 NEGATIONS = ("no", "not", "non", "un", "without")
 LONG_COLUMN = 100
 """From here on, a state that never occurs is no longer put down to the luck of a batch."""
-BY_NAME = "give the whole frame, or the column as text, or make the variable with variables_from_table"
-
-
-def numbered(variable: Kind) -> Kind:
-    """Marks a new variable as one whose states were made from numbers, which therefore name them."""
-    object.__setattr__(variable, "numbered", True)
-    return variable
+BY_NAME = "give the whole frame, or the column as text, or declare the variable with numbered=True"
 
 
 def read_states(variable: Discrete, column: Any, *, in_frame: bool = False) -> Tensor:
@@ -55,7 +48,7 @@ def read_states(variable: Discrete, column: Any, *, in_frame: bool = False) -> T
             f"{variable.name!r} cannot take a set. To see one of several states, give a dict with 1 for each of them "
             "and 0 for the others; for a state in each row, give a list"
         )
-    by_name = in_frame or getattr(variable, "numbered", False)
+    by_name = in_frame or variable.numbered
     if (array := numeric_array(column)) is not None:
         if array.dtype.kind == "b":
             return truth_positions(variable, torch.tensor(array.copy()))
@@ -90,17 +83,22 @@ def _ambiguous(variable: Discrete, cell: object) -> TypeError:
     return TypeError(
         f"{variable.name!r} cannot take {cell!r}. Give a state's name such as {variable.states[-1]!r}, a list with a "
         "name or None for each row, an integer tensor of positions, or a dict of probabilities by state"
+        + ". For numbers to name its states, declare it with numbered=True"
+        * _numerals_differ(tuple(variable.states))
     )
 
 
 def position_of(variable: Discrete, cell: Any) -> int:
-    """That of the state which a cell names, but for spaces around it or another spelling of its number."""
+    """That of the state which a cell names, but for spaces around it or another spelling of its number or truth."""
     if isinstance(cell, str) and cell in variable.states:
         return variable.states.index(cell)
     if is_gap(cell):
         return UNSEEN
     text, number = str(cell).strip(), as_number(cell)
     alike = [at for at, state in enumerate(variable.states) if state.strip() == text or as_number(state) == number]
+    # A space after the comma keeps `read_csv` from taking these for booleans.
+    if not alike and text.casefold() in TRUTHS and (true := true_position(tuple(variable.states))) is not None:
+        return true if text.casefold() == "true" else 1 - true
     if len(alike) != 1:
         raise UnknownNameError(f"{unknown(f'state of {variable.name!r}', cell, variable.states)}{gap_advice(cell)}")
     return alike[0]
@@ -123,8 +121,8 @@ def _from_numbers(variable: Discrete, numbers: NDArray[Any], by_name: bool) -> N
             )
         if not len(strangers):
             _doubt_positions(variable, seen, named[~gaps])
-    elif not floats and len(variable.states) == 2:
-        _doubt_signs(variable, numbers)
+    elif len(variable.states) == 2:
+        _doubt_pair(variable, seen)
     if not floats:
         return numbers.astype(numpy.int64)
     fractions = seen[numpy.isinf(seen) | (seen != seen.round())]
@@ -211,12 +209,18 @@ def _doubt_positions(variable: Discrete, numbers: NDArray[Any], named: NDArray[A
         )
 
 
-def _doubt_signs(variable: Discrete, numbers: NDArray[Any]) -> None:
-    negatives, positives = int((numbers == -1).sum()), int((numbers == 1).sum())
-    if negatives + positives == len(numbers) and min(negatives, positives) > 1 and _telling(negatives, len(numbers)):
+def _doubt_pair(variable: Discrete, numbers: NDArray[Any]) -> None:
+    """For the numbers given for two states, which are read as positions."""
+    found, (first, second) = set(numpy.unique(numbers).tolist()), variable.states
+    if found == {-1, 1} and numbers.dtype.kind != "f":
         warn(
-            f"{variable.name!r} is given only -1 and +1, and -1 is read as a gap. If it means {variable.states[0]!r}, "
-            "replace it by 0, or make the variable with variables_from_table; if it is a gap, give NaN or a tensor"
+            f"{variable.name!r} is given only -1 and +1, and -1 is read as a gap. If it means {first!r}, replace it "
+            "by 0; if it is a gap, give NaN or an integer tensor"
+        )
+    if found - {UNSEEN} and found <= {UNSEEN, 0, 1} and true_position((first, second)) == 0:
+        warn(
+            f"0 and 1 are positions, so for {variable.name!r} 1 means {second!r}. Give the states' names, or declare "
+            f"the states as {[second, first]}; for positions, give an integer tensor"
         )
 
 
@@ -226,13 +230,9 @@ def _doubt_gaps(variable: Discrete, column: Any, cells: Sequence[Any], rows: NDA
     texts = {cell for cell in (*cells, *categories_of(column)[0]) if isinstance(cell, str)}
     lost = [state for state in variable.states if state in MISSING_WORDS and state not in texts]
     gaps = numpy.array([is_gap(cell) and not isinstance(cell, str) for cell in cells], bool)[rows].sum()
-    if lost and gaps and _telling(int(gaps), len(rows)):
+    # A short batch may well have a gap and lack a state.
+    if lost and gaps and (len(rows) >= LONG_COLUMN or 4 * gaps >= len(rows)):
         warn(
             f"the column of {variable.name!r} has gaps but never the state {lost[0]!r}, which pandas.read_csv turns "
             'into a gap. Read the file with keep_default_na=False; true gaps may be given as ""'
         )
-
-
-def _telling(gaps: int, rows: int) -> bool:
-    """Whether so many gaps, beside a state that never occurs, are more than an honest batch is likely to have."""
-    return rows >= LONG_COLUMN or 4 * gaps >= rows

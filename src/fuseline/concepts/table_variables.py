@@ -1,5 +1,6 @@
 """Variables from the columns of a table."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,10 +19,11 @@ from fuseline.concepts.frames import (
     is_gap,
     is_number,
     is_truth,
+    trimmed,
 )
 from fuseline.concepts.names import as_names, listing, require_distinct, require_order, unknown
 from fuseline.concepts.notices import warn
-from fuseline.concepts.state_columns import UNSEEN, numbered, true_position
+from fuseline.concepts.state_columns import TRUTHS, UNSEEN, true_position
 from fuseline.concepts.variables import Binary, Categorical, Continuous, Discrete, Ordinal, Variable
 
 FEW_ROWS = 10
@@ -42,20 +44,26 @@ def variables_from_table(
     `Binary` if it has two states, as are booleans. Other numbers make a `Continuous`. Gaps are no states. A column that
     is empty, constant or an identifier is left out with a warning, or refused if `columns` names it.
     """
-    found = dict(table) if isinstance(table, Mapping) else columns_of(table, "the table")
+    found = list(table.items()) if isinstance(table, Mapping) else columns_of(table, "the table")
+    if len(found) == 1 and {";", "\t"} & set(str(found[0][0])):
+        raise ValueError(f"the table has the one column {found[0][0]!r}; give read_csv the file's separator")
     require_order(columns, "the columns")
-    names = list(found) if columns is None else as_names(columns)
+    names = [name for name, _ in found] if columns is None else as_names(columns)
+    if not isinstance(table, Mapping):
+        names, found = list(map(trimmed, names)), [(trimmed(name), column) for name, column in found]
     require_distinct(names, "the columns")
+    require_distinct((name for name, _ in found if name in names), "the columns of the table")
+    by_name = dict(found)
     if not most_states >= 2:
         raise ValueError(f"most_states is a whole number from 2 up, not {most_states!r}")
     variables, unfit = [], []
     for name in names:
-        if name not in found:
-            raise unknown("column of the table", name, map(str, found))
+        if name not in by_name:
+            raise unknown("column of the table", name, map(str, by_name))
         try:
             if columns is None and _names_an_identifier(name):
                 raise _Unfit("is named like an identifier")
-            variables.append(_variable(name, found[name], most_states, chosen=columns is not None))
+            variables.append(_variable(name, by_name[name], most_states, chosen=columns is not None))
         except _Unfit as reason:
             unfit.append(f"{name!r} {reason}")
     if not variables or (unfit and columns is not None):
@@ -88,7 +96,7 @@ def _variable(name: str, column: Any, most_states: int, chosen: bool) -> Variabl
         if not (isinstance(cell, str) or is_number(cell) or is_truth(cell)):
             raise _Unfit(f"holds {cell!r}, which is neither text nor a number")
     values = [value for value in declared or dict.fromkeys(cells) if not is_gap(value)]
-    if values and all(map(is_truth, values)):
+    if values and all(str(value).strip().casefold() in TRUTHS for value in values):
         return Binary(name, ["False", "True"])
     numbers = [as_number(value) for value in values]
     numeric = not any(map(math.isnan, numbers))
@@ -108,7 +116,7 @@ def _variable(name: str, column: Any, most_states: int, chosen: bool) -> Variabl
             raise _Unfit(_too_many(states, most_states))
         _doubt_states(name, states)
     variable = _discrete(name, states, ordered or (numeric and not declared), keep_order=ordered)
-    return numbered(variable) if numeric or any(map(is_number, values)) else variable
+    return dataclasses.replace(variable, numbered=numeric or any(map(is_number, values)))
 
 
 def _states(values: Sequence[Any], numbers: Sequence[float] | None, keep_order: bool) -> list[str]:

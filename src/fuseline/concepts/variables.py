@@ -47,6 +47,8 @@ class Discrete(Variable):
     """A variable with named states. Its value is a vector of probabilities, one-hot when the state is certain."""
 
     states: Sequence[str]
+    numbered: bool = field(default=False, kw_only=True, repr=False, compare=False)
+    """Whether numbers outside a tensor are the names of states, such as 3 for "3", and not their positions."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
