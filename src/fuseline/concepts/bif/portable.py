@@ -3,12 +3,10 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fuseline.concepts.network import Network
-
-NAME = re.compile(r"(?!\d+([eE.-]|$))\w[\w.%?-]*", re.ASCII)
+NAME = re.compile(r"(?!\d+([eE.%?-]|$))\w[\w.%?-]*", re.ASCII)
 """Neither reader takes quotation marks, and pyAgrum takes what starts like a number for one."""
 INTEGER = re.compile(r"[-+]?\d+", re.ASCII)
 KEYWORDS = frozenset({"network", "variable", "probability", "property", "type", "discrete", "default", "table"})
@@ -30,10 +28,11 @@ class Renaming:
         return bool(self.variables or self.states)
 
 
-def portable_names(network: Network) -> Renaming:
+def portable_names(given: Mapping[str, Sequence[str]]) -> Renaming:
+    """For variables' names, each with its states."""
     # pgmpy takes variables whose names differ only in case for the same.
-    variables = _replacements(network.names, _is_portable, str.lower)
-    states = {name: _replacements(network.states(name), _is_portable_state, str) for name in network.names}
+    variables = _replacements(list(given), _is_portable, str.lower)
+    states = {name: _replacements(own, _is_portable_state, str) for name, own in given.items()}
     return Renaming(variables, {name: changed for name, changed in states.items() if changed})
 
 

@@ -25,10 +25,13 @@ def write_bif(network: Network, path: str | os.PathLike[str], *, portable: bool 
     network.require_directed("BIF")
     tables = {}
     for name in network.names:
+        # A plate only names its members.
+        if name in network.plates:
+            continue
         if not isinstance(table := network.node(name).conditional, Table):
             raise ValueError(f"BIF holds only tables, and {name!r} has none; save this network with fuseline.record")
         tables[name] = table
-    needed = portable_names(network)
+    needed = portable_names({name: network.states(name) for name in tables})
     renaming = needed if portable else Renaming()
     names = {name: renaming.variables.get(name, name) for name in tables}
     states = {name: [renaming.states.get(name, {}).get(each, each) for each in network.states(name)] for name in tables}
