@@ -27,12 +27,11 @@ import numpy
 import pandas
 import torch
 from pgmpy.factors.discrete import TabularCPD
-from pgmpy.models import DiscreteBayesianNetwork
 from pgmpy.parameter_estimator import DiscreteEM
 
 from fuseline.concepts import AncestralInference, ExactInference, Lazy, Network, Node, Table, read_bif
 from fuseline.concepts.fitting import fit_tables
-from fuseline.concepts.pgmpy_models import from_pgmpy, to_pgmpy
+from fuseline.concepts.pgmpy_models import to_pgmpy
 from fuseline.tools.timing import favour_peers, race
 
 FLOOR, AGREEMENT, HIDDEN_ITERATIONS = 1e-10, 1e-6, 20
@@ -69,14 +68,19 @@ def theirs(model, frame, names, **options):
 
 
 def as_network(start, tables):
-    model = DiscreteBayesianNetwork(to_pgmpy(start).edges)
-    model.add_nodes_from(start.names)
-    model.add_cpds(*tables)
-    return from_pgmpy(model)
+    found = {}
+    for table in tables:
+        family = *start.parents(table.variable), table.variable
+        found[table.variable] = Table(torch.tensor(table.values).permute(*map(table.variables.index, family)))
+    return with_tables(start, found.get)
 
 
 def from_the_start(start, model, frame, latents, iterations):
+    """pgmpy's EM takes a latent variable only if its states are their own positions."""
     model.latents = set(latents)
+    for table in model.get_cpds():
+        states = {name: list(range(len(own))) if name in latents else own for name, own in table.state_names.items()}
+        table.store_state_names(table.variables, table.cardinality, states)
     sizes, tables = {name: len(start.states(name)) for name in latents}, {t.variable: t for t in model.get_cpds()}
     return theirs(model, frame, start.names, latent_card=sizes, init_cpds=tables, max_iter=iterations, atol=0)
 
