@@ -100,6 +100,8 @@ def test_a_column_that_makes_no_variable_is_left_out_with_the_reason(name, cells
     ("cells", "message"),
     [
         (["yes", "no", "NA"], "'NA' becomes a state.*null_values="),
+        (["1.5", "2.5", "#DIV/0!"], "holds numbers, but also '#DIV/0!'"),
+        (["caf\u00e9", "cafe\u0301", "tea"], "become different states"),
         ([0, 1, -1], "-1 becomes a state"),
         (["yes", "Yes", "no"], "'Yes', 'yes' become different states"),
     ],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -156,9 +157,14 @@ def _from_tensor(name: str, column: Tensor, most_states: int, chosen: bool) -> V
     return variable
 
 
-def _too_many(states: Sequence[str], most_states: int) -> str:
+def _stray_words(states: Sequence[str]) -> list[str]:
+    """Those that are no numerals, if most are."""
     words = [state for state in states if math.isnan(as_number(state))]
-    if 2 * len(words) < len(states):
+    return words if 2 * len(words) < len(states) else []
+
+
+def _too_many(states: Sequence[str], most_states: int) -> str:
+    if words := _stray_words(states):
         return f"holds numbers, but also {listing(words)}{gap_advice(words[0])}"
     return f"has {len(states)} different values, such as {states[0]!r}, and most_states is {most_states}"
 
@@ -167,10 +173,15 @@ def _doubt_states(name: str, states: Sequence[str]) -> None:
     # "None" is as often a real state.
     if words := [state for state in states if state in {*MISSING_WORDS, "?"} - {"None"}]:
         warn(f"{words[0]!r} becomes a state of {name!r}{gap_advice(words[0])}")
+    elif strays := _stray_words(states):
+        warn(
+            f"{name!r} holds numbers, but also {listing(strays)}, so each value becomes a state. Mend those cells, "
+            f"or give categories if that is meant{gap_advice(strays[0])}"
+        )
     if list(states[:3]) == ["-1", "0", "1"]:
         warn(
             f"-1 becomes a state of {name!r}; if it marks a gap, replace it by NaN, and if not, give ordered categories"
         )
-    folded = [state.casefold() for state in states]
-    if alike := [state for state in states if folded.count(state.casefold()) > 1]:
+    folded = [unicodedata.normalize("NFKC", state).casefold() for state in states]
+    if alike := [state for state, form in zip(states, folded, strict=True) if folded.count(form) > 1]:
         warn(f"{listing(alike)} become different states of {name!r}; if they are the same, give them one spelling")
