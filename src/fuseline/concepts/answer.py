@@ -39,6 +39,8 @@ class Answer(Mapping[str, Tensor]):
     """From `ForwardInference`: what `distribution` is made from, for each normal variable."""
     batch_axes: int = field(default=1, kw_only=True)
     """How many axes stand for the rows."""
+    bound: Tensor | None = field(default=None, kw_only=True)
+    """From `VariationalInference`: for each row, an estimate of a lower bound on the log of the evidence."""
 
     def __getitem__(self, name: str) -> Tensor:
         if isinstance(plate := self.variables.get(name), Plate):

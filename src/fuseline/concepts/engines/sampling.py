@@ -4,27 +4,32 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fuseline.concepts.answer import Answer
 from fuseline.concepts.engines.base import BaseInference, as_count, require_network, require_positive, require_possible
-from fuseline.concepts.engines.sweep import require_downstream, sweep
+from fuseline.concepts.engines.guides import Guide, GuidedSweep, as_guide
+from fuseline.concepts.engines.sweep import drawing, require_downstream, sweep
+from fuseline.concepts.engines.temperature import Temperature
 from fuseline.concepts.evidence import UNSEEN, Values
 from fuseline.concepts.logarithms import log, normalize
 from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
 from fuseline.concepts.question import Names, Question
 from fuseline.concepts.tracing import untraced
-from fuseline.concepts.variables import Continuous, Discrete, Embedding, Normal, Variable
+from fuseline.concepts.variables import Continuous, Discrete, Embedding
 
 WORLDS_AT_ONCE = 2**15
 """Draws times rows in one sweep, which bounds the memory."""
 FEW_SAMPLES = 30
 """Below this, a probability's standard error can be 0.1."""
+UNGUIDED = 0.1
+"""The share of draws that ignore a proposal. No weight is then above ten times what it would be without one."""
+SPREAD = 0.05
+"""The share of a proposal's draws in which a state is picked blindly, to find those that are rare on both sides."""
 
 Draws = Iterator[tuple[dict[str, Tensor], Tensor]]
 """Batches of values [draws, rows, ...] with their log-weights [draws, rows]."""
@@ -39,15 +44,22 @@ class Sampler(BaseInference):
         return f"samples={self.samples}"
 
     def _draw(self, question: Question, temperature: float | None = None) -> Draws:
+        start = self._start(question)
+        for shape in self._shapes(question, self.samples):
+            values, log_weight = sweep(question, drawing(shape, temperature), start)
+            yield values, log_weight.expand(shape)
+
+    def _start(self, question: Question) -> dict[str, Tensor]:
+        """The embeddings that are the same in all draws."""
         start: dict[str, Tensor] = {}
         for name, sources in question.sources().items():
             if not sources and isinstance(self.network.variables[name], Embedding):
                 start[name] = question.predict(name, start)
+        return start
+
+    def _shapes(self, question: Question, samples: int) -> list[tuple[int, int]]:
         at_once = max(1, WORLDS_AT_ONCE // max(1, question.rows))
-        for done in range(0, self.samples, at_once):
-            shape = min(at_once, self.samples - done), question.rows
-            values, log_weight = sweep(question, partial(_draw_value, shape, temperature), start)
-            yield values, log_weight.expand(shape)
+        return [(min(at_once, samples - done), question.rows) for done in range(0, samples, at_once)]
 
     @untraced
     def _average(self, question: Question, draws: Draws, advice: str = "") -> Answer:
@@ -86,35 +98,49 @@ def _weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
     return torch.einsum("wr,wr...->r...", weights, values.double())
 
 
-def _draw_value(shape: tuple[int, int], temperature: float | None, variable: Variable, prediction: Tensor) -> Tensor:
-    if isinstance(variable, Normal):
-        noise = torch.randn(*shape, variable.width, dtype=prediction.dtype, device=prediction.device)
-        return variable.from_noise(prediction, noise)
-    assert isinstance(variable, Discrete)
-    # Half precision would make the noise too coarse for rare states.
-    uniform = torch.rand(*shape, len(variable.states), device=prediction.device, dtype=torch.float64)
-    scores = prediction - (-uniform.clamp(min=1e-300).log()).log()
-    value = functional.one_hot(scores.argmax(-1), len(variable.states)).to(prediction)
-    # NaN from a module must reach the answer, and not pass as a draw of the first state.
-    value = value.masked_fill(prediction.isnan(), math.nan)
-    if temperature is None:
-        return value
-    relaxed = normalize(scores / temperature, -1)[0].to(prediction)
-    return value + (relaxed - relaxed.detach())
+class TemperedSampler(Sampler):
+    """A sampler whose `temperature` may be a function of `step`, the number of queries that it has trained with."""
+
+    step: Tensor
+
+    def __init__(self, network: Network, samples: int = 10_000, temperature: Temperature = None) -> None:
+        super().__init__(network, samples)
+        if temperature is not None and not callable(temperature):
+            require_positive(temperature=temperature)
+        self.temperature = temperature
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Only a schedule adds a key to the state dict, and it may be given at any time.
+        if name == "temperature" and callable(value) and not hasattr(self, "step"):
+            self.register_buffer("step", self.network.empty.new_zeros((), dtype=torch.long))
+        super().__setattr__(name, value)
+
+    @property
+    def current_temperature(self) -> float | None:
+        """That of the next query."""
+        if not callable(self.temperature):
+            return self.temperature
+        temperature = self.temperature(int(self.step))
+        if not 0 < temperature < math.inf:
+            raise ValueError(
+                f"the schedule gives the temperature {temperature!r} at step {int(self.step)}; keep it above zero"
+            )
+        return temperature
+
+    @untraced
+    def _take_step(self) -> float | None:
+        temperature = self.current_temperature
+        if callable(self.temperature) and self.training and torch.is_grad_enabled():
+            self.step.add_(1)
+        return temperature
 
 
-class AncestralInference(Sampler):
+class AncestralInference(TemperedSampler):
     """Draws each variable given its parents. Evidence is refused unless the seen variable's parents are certain.
 
     With a `temperature`, draws are still whole states, but carry the (biased) gradient of a Gumbel softmax. Without
-    one, answers have no gradient.
+    one, answers have no gradient. It may be a function of the step, such as `Annealing`.
     """
-
-    def __init__(self, network: Network, samples: int = 10_000, temperature: float | None = None) -> None:
-        super().__init__(network, samples)
-        if temperature is not None:
-            require_positive(temperature=temperature)
-        self.temperature = temperature
 
     def query(
         self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1
@@ -122,7 +148,7 @@ class AncestralInference(Sampler):
         question = Question(self.network, variables, evidence, do, batch_axes=batch_axes)
         require_downstream(question, "AncestralInference")
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.temperature is not None):
-            return self._average(question, self._draw(question, self.temperature))
+            return self._average(question, self._draw(question, self._take_step()))
 
     @torch.no_grad()
     def sample(
@@ -149,14 +175,42 @@ class ImportanceInference(Sampler):
     """Likelihood weighting, which takes any evidence. Answers have no gradient.
 
     Draws are whole states, so `log_evidence.exp()` is unbiased, and a posterior is the ratio of two unbiased estimates.
+
+    A `proposal` is a guide, as `VariationalInference` takes and trains it. Some draws ignore it, so that answers
+    converge even where it rules out what is possible.
     """
+
+    def __init__(self, network: Network, samples: int = 10_000, *, proposal: Guide | None = None) -> None:
+        super().__init__(network, samples)
+        self.proposal = None if proposal is None else as_guide(network, proposal)
 
     @torch.no_grad()
     def query(
         self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1
     ) -> Answer:
         question = Question(self.network, variables, evidence, do, batch_axes=batch_axes)
-        return self._average(question, self._draw(question), self._too_rare)
+        # An engine that was pickled whole before there were proposals lacks the attribute.
+        proposal = getattr(self, "proposal", None)
+        draws = self._draw(question) if proposal is None else self._proposed(GuidedSweep(question, proposal, SPREAD))
+        return self._average(question, draws, self._too_rare)
+
+    def _proposed(self, guided: GuidedSweep) -> Draws:
+        """Each draw is weighed against the mixture of both sources, whichever it came from (Hesterberg, 1995)."""
+        question, start = guided.question, self._start(guided.question)
+        unguided = math.ceil(self.samples * UNGUIDED)
+        log_shares = (self.network.empty.new_tensor([unguided, self.samples - unguided], dtype=torch.float64)).log()
+        log_shares -= math.log(self.samples)
+        for samples, ignores in ((unguided, True), (self.samples - unguided, False)):
+            for shape in self._shapes(question, samples):
+                worlds = guided(drawing(shape), sweep(question, drawing(shape), start)[0] if ignores else start)
+                zero = log_shares.new_zeros(shape)
+                log_weight, log_ratio = (
+                    sum(worlds.log_likelihoods.values(), zero),
+                    sum(worlds.log_ratios.values(), zero),
+                )
+                log_mixture = torch.logaddexp(log_shares[0], log_shares[1] + log_ratio)
+                # The ratio of a world that the evidence rules out may be 0 / 0.
+                yield worlds.values, torch.where(log_weight == -math.inf, log_weight, log_weight - log_mixture)
 
 
 class RejectionInference(Sampler):

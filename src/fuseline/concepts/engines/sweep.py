@@ -1,9 +1,12 @@
 """One pass from parents to children, which is all that forward and sampling engines do."""
 
+import math
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fuseline.concepts.logarithms import log, normalize
 from fuseline.concepts.plates import Plate
@@ -50,6 +53,28 @@ def mean(variable: Variable, prediction: Tensor) -> Tensor:
     if isinstance(variable, Embedding):
         return prediction
     return prediction.exp() if isinstance(variable, Discrete) else prediction[..., : variable.width]
+
+
+def drawing(shape: tuple[int, int], temperature: float | None = None) -> Choose:
+    """Draws [worlds, rows] values. With a temperature, a state carries the gradient of a Gumbel softmax."""
+    return partial(_draw_value, shape, temperature)
+
+
+def _draw_value(shape: tuple[int, int], temperature: float | None, variable: Variable, prediction: Tensor) -> Tensor:
+    if isinstance(variable, Normal):
+        noise = torch.randn(*shape, variable.width, dtype=prediction.dtype, device=prediction.device)
+        return variable.from_noise(prediction, noise)
+    assert isinstance(variable, Discrete)
+    # Half precision would make the noise too coarse for rare states.
+    uniform = torch.rand(*shape, len(variable.states), device=prediction.device, dtype=torch.float64)
+    scores = prediction - (-uniform.clamp(min=1e-300).log()).log()
+    value = functional.one_hot(scores.argmax(-1), len(variable.states)).to(prediction)
+    # NaN from a module must reach the answer, and not pass as a draw of the first state.
+    value = value.masked_fill(prediction.isnan(), math.nan)
+    if temperature is None:
+        return value
+    relaxed = normalize(scores / temperature, -1)[0].to(prediction)
+    return value + (relaxed - relaxed.detach())
 
 
 def require_downstream(question: Question, engine: str) -> None:
