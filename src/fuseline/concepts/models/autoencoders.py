@@ -1,0 +1,215 @@
+"""Variational autoencoders whose decoders read concepts."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fuseline.concepts.conditionals import Constant
+from fuseline.concepts.engines.base import as_count, require_positive
+from fuseline.concepts.engines.sweep import drawing, mean, sweep
+from fuseline.concepts.engines.temperature import Temperature
+from fuseline.concepts.engines.variational import VariationalInference
+from fuseline.concepts.evidence import Given, Values
+from fuseline.concepts.models.base import FEATURES, INPUT, ConceptModel, Variables, as_variables, linear_node, names_of
+from fuseline.concepts.network import Network
+from fuseline.concepts.nodes import Node
+from fuseline.concepts.plates import members_of
+from fuseline.concepts.question import Question
+from fuseline.concepts.variables import Discrete, Embedding, MultivariateNormal, Variable
+
+LATENT, CONCEPT_LATENT, CODE, PIXELS = "latent", "concept latent", "code", "pixels"
+
+
+class Autoencoder(ConceptModel):
+    """A concept model that reads an input's concepts and latent vectors, which are its tasks, and can go back.
+
+    `generator` is the network from those to the "pixels". `engine` bounds their probability, with a part of `network`
+    as its guide.
+    """
+
+    def _add_generator(
+        self,
+        priors: list[Node],
+        guide: list[Node],
+        decoder: nn.Module,
+        pixels: int,
+        deviation: float,
+        samples: int,
+        temperature: Temperature,
+    ) -> None:
+        if not isinstance(decoder, nn.Module):
+            raise TypeError(f"the decoder is an nn.Module, not a {type(decoder).__name__}")
+        require_positive(deviation=deviation)
+        read = [self.network.variables[name] for name in (LATENT, *self.concepts)]
+        nodes = [
+            *priors,
+            Node(Embedding(CODE, sum(variable.width for variable in read)), names_of(read), nn.Identity()),
+            Node(MultivariateNormal(PIXELS, pixels, independent=True), CODE, Noisy(decoder, pixels, deviation)),
+            # Only the guide reads it. As an input, it lets one run of the backbone serve the labels and the bound.
+            Node(self.network.variables[FEATURES]),
+        ]
+        self.engine = VariationalInference(Network(nodes), guide, samples=samples, temperature=temperature)
+
+    @property
+    def generator(self) -> Network:
+        return self.engine.network
+
+    @property
+    def decoder(self) -> nn.Module:
+        """Like the backbone, a module that `fuseline.compile` speeds up."""
+        return self.generator.node(PIXELS).get_submodule("conditional.decoder")
+
+    @torch.no_grad()
+    def generate(self, rows: int, do: Values | None = None) -> Tensor:
+        """The decoder's output for new draws of all that `do` does not set."""
+        rows = as_count("rows", rows)
+        # Asking for all keeps the random numbers of a seed the same, whatever is set.
+        question = self._asking([CODE, *self.tasks], {}, do)
+        if question.rows not in (1, rows):
+            raise ValueError(f"do has {question.rows} rows, but {rows} were asked for; give the same number, or one")
+        code = sweep(question, drawing((rows // question.rows, question.rows)), {})[0][CODE]
+        output: Tensor = self.decoder(code.flatten(0, 1).expand(rows, -1))
+        return output
+
+    @torch.no_grad()
+    def reconstruct(self, x: Tensor, do: Values | None = None, *, labels: Values | None = None) -> Tensor:
+        """The decoder's output for the likeliest concepts and latent vector of `x`, after `do` has changed some.
+
+        `labels` say what the concepts of `x` are, where that is known.
+        """
+        # The latent vector is what the true concepts leave unexplained, so it must be read before any is changed.
+        read = sweep(Question(self.network, self.concepts + self.tasks, {INPUT: x}, labels), _likeliest, {})[0]
+        question = self._asking([CODE], {FEATURES: read[FEATURES][0].expand(len(read[LATENT][0]), -1)}, do)
+
+        def choose(variable: Variable, prediction: Tensor) -> Tensor:
+            setting = question.do.get(variable.name)
+            return read[variable.name] if setting is None else setting.over(read[variable.name])
+
+        output: Tensor = self.decoder(sweep(question, choose, {})[0][CODE][0])
+        return output
+
+    def _asking(self, names: list[str], evidence: Values, do: Values | None) -> Question:
+        question = Question(self.generator, names, evidence, do)
+        if PIXELS in question.do:
+            raise ValueError(f"{PIXELS!r} is what the decoder makes, so do cannot set it; set concepts or {LATENT!r}")
+        return question
+
+    def _penalty(self, question: Question, values: Mapping[str, Tensor]) -> Tensor:
+        """Minus the bound, for each pixel, so that the concepts' weight need not grow with the input."""
+        if INPUT not in question.do:
+            raise ValueError("the loss compares the decoder's output with x, so x cannot be None")
+        evidence: dict[str, object] = {PIXELS: question.do[INPUT].value, FEATURES: values[FEATURES]}
+        for name, label in question.labels.items():
+            if plate := question.whole.get(name):
+                columns = zip(plate.names, label.value.unbind(1), label.present.unbind(1), strict=True)
+                evidence |= {member: Given(*column, label.everywhere, label.known) for member, *column in columns}
+            else:
+                evidence[name] = label
+        do = {name: setting for name, setting in question.do.items() if name in self.concepts + self.tasks}
+        bound: Tensor = self.engine([], evidence, do).bound
+        return -bound.mean() / self.generator.variables[PIXELS].width
+
+
+class ConditionalVAE(Autoencoder):
+    """Concepts and a latent vector are drawn independently, and the decoder makes the input from both.
+
+    The decoder receives the `latent` numbers and then the concepts, and returns `pixels` numbers a row, from which
+    the input strays by `deviation`. Concepts are predicted from the backbone's features, and the latent vector from
+    features and concepts (Kingma et al., 2014). `samples` and `temperature` are those of `VariationalInference`.
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        features: int,
+        concepts: Variables,
+        decoder: nn.Module,
+        pixels: int,
+        *,
+        latent: int = 16,
+        deviation: float = 0.1,
+        samples: int = 1,
+        temperature: float | None = 1.0,
+        concept_weight: float = 1.0,
+    ) -> None:
+        variables, read = as_variables(concepts), Embedding(FEATURES, features)
+        vector = MultivariateNormal(LATENT, latent, independent=True)
+        guide = [*(linear_node(each, [read]) for each in variables), linear_node(vector, [read, *variables])]
+        super().__init__(backbone, features, guide, LATENT, concept_weight=concept_weight)
+        priors = [_standard(vector), *(Node(each, (), Constant(each.outputs)) for each in variables)]
+        self._add_generator(priors, guide, decoder, pixels, deviation, samples, temperature)
+
+
+class ConceptBottleneckVAE(Autoencoder):
+    """Latent numbers are drawn first. One part of them decides the concepts, and the decoder gets those and the rest.
+
+    So the model learns which concepts go together, and their part of the latent space reaches the decoder through
+    them alone. The arguments are those of `ConditionalVAE`, with `latent` the size of the rest.
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        features: int,
+        concepts: Variables,
+        decoder: nn.Module,
+        pixels: int,
+        *,
+        latent: int = 16,
+        deviation: float = 0.1,
+        samples: int = 1,
+        temperature: float | None = 1.0,
+        concept_weight: float = 1.0,
+    ) -> None:
+        variables = as_variables(concepts)
+        sizes = {LATENT: latent, CONCEPT_LATENT: sum(each.width for each in members_of(variables))}
+        vectors = [MultivariateNormal(name, size, independent=True) for name, size in sizes.items()]
+        guide = [linear_node(vector, [Embedding(FEATURES, features)]) for vector in vectors]
+        bottleneck = [linear_node(each, vectors[1:]) for each in variables]
+        super().__init__(backbone, features, guide + bottleneck, list(sizes), concept_weight=concept_weight)
+        priors = [*map(_standard, vectors), *bottleneck]
+        self._add_generator(priors, guide, decoder, pixels, deviation, samples, temperature)
+
+
+class Noisy(nn.Module):
+    """Predicts a normal vector around the decoder's output."""
+
+    def __init__(self, decoder: nn.Module, pixels: int, deviation: float) -> None:
+        super().__init__()
+        self.decoder, self.pixels, self.deviation = decoder, pixels, deviation
+
+    def forward(self, code: Tensor) -> Tensor:
+        means: Tensor = self.decoder(code)
+        if means.shape[:1] != code.shape[:1] or math.prod(means.shape[1:]) != self.pixels:
+            raise ValueError(
+                f"the decoder returned the shape {list(means.shape)}, but must return pixels={self.pixels} numbers for "
+                f"each of {len(code)} rows"
+            )
+        # Half precision would round the logarithm of the deviation.
+        means = means.reshape(len(code), self.pixels).to(code.dtype)
+        return functional.pad(means, (0, self.pixels), value=math.log(self.deviation))
+
+
+class Zeros(nn.Module):
+    zeros: Tensor
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("zeros", torch.zeros(outputs), persistent=False)
+
+    def forward(self) -> Tensor:
+        return self.zeros
+
+
+def _standard(vector: Variable) -> Node:
+    return Node(vector, (), Zeros(vector.outputs))
+
+
+def _likeliest(variable: Variable, prediction: Tensor) -> Tensor:
+    if not isinstance(variable, Discrete):
+        return mean(variable, prediction)
+    state = functional.one_hot(prediction.argmax(-1), len(variable.states)).to(prediction)
+    return state.masked_fill(prediction.isnan(), math.nan)
