@@ -43,7 +43,13 @@ def as_guide(network: Network, guide: Guide) -> Network:
             raise ValueError(f"the guide has {variable}, but the network has {network.variables[name]}; use that one")
         elif name in network.inputs and name not in guide.inputs:
             raise ValueError(f"{name!r} is an input, which is never drawn; leave its node out of the guide")
+    if not _predicted(guide):
+        raise ValueError("the guide predicts no variable of the network; give a conditional to the node of one")
     return guide
+
+
+def _predicted(guide: Network) -> list[str]:
+    return [name for name in guide.names if name not in guide.inputs and name not in guide.embeddings]
 
 
 def _with_inputs(network: Network, nodes: list[Node]) -> list[Node]:
@@ -88,9 +94,8 @@ class GuidedSweep:
     """
 
     def __init__(self, question: Question, guide: Network, spread: float = 0.0) -> None:
-        network, self.guide = question.network, guide
-        self.guided = [name for name in guide.names if name not in guide.inputs and name not in guide.embeddings]
-        self.spread = spread / max(1, len(self.guided))
+        network, self.guide, self.guided = question.network, guide, _predicted(guide)
+        self.spread = spread / len(self.guided)
 
         def asking(*names: str) -> Question:
             return Question(network, [*self.guided, *names], question.evidence, question.do)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -105,15 +106,19 @@ class TemperedSampler(Sampler):
 
     def __init__(self, network: Network, samples: int = 10_000, temperature: Temperature = None) -> None:
         super().__init__(network, samples)
-        if temperature is not None and not callable(temperature):
-            require_positive(temperature=temperature)
         self.temperature = temperature
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Only a schedule adds a key to the state dict, and it may be given at any time.
-        if name == "temperature" and callable(value) and not hasattr(self, "step"):
-            self.register_buffer("step", self.network.empty.new_zeros((), dtype=torch.long))
+        # A schedule may be given at any time. Without one, state dicts that have no step must still load.
+        if name == "temperature" and callable(value):
+            self._keep_step()
+        elif name == "temperature" and value is not None:
+            require_positive(temperature=value)
         super().__setattr__(name, value)
+
+    def _keep_step(self) -> None:
+        if not hasattr(self, "step"):
+            self.register_buffer("step", self.network.empty.new_zeros((), dtype=torch.long))
 
     @property
     def current_temperature(self) -> float | None:
@@ -121,9 +126,9 @@ class TemperedSampler(Sampler):
         if not callable(self.temperature):
             return self.temperature
         temperature = self.temperature(int(self.step))
-        if not 0 < temperature < math.inf:
+        if not isinstance(temperature, numbers.Real | Tensor) or not 0 < temperature < math.inf:
             raise ValueError(
-                f"the schedule gives the temperature {temperature!r} at step {int(self.step)}; keep it above zero"
+                f"the schedule gives {temperature!r} at step {int(self.step)}; it must give a number above zero"
             )
         return temperature
 
@@ -204,11 +209,8 @@ class ImportanceInference(Sampler):
             for shape in self._shapes(question, samples):
                 worlds = guided(drawing(shape), sweep(question, drawing(shape), start)[0] if ignores else start)
                 zero = log_shares.new_zeros(shape)
-                log_weight, log_ratio = (
-                    sum(worlds.log_likelihoods.values(), zero),
-                    sum(worlds.log_ratios.values(), zero),
-                )
-                log_mixture = torch.logaddexp(log_shares[0], log_shares[1] + log_ratio)
+                log_weight = sum(worlds.log_likelihoods.values(), zero)
+                log_mixture = torch.logaddexp(log_shares[0], log_shares[1] + sum(worlds.log_ratios.values(), zero))
                 # The ratio of a world that the evidence rules out may be 0 / 0.
                 yield worlds.values, torch.where(log_weight == -math.inf, log_weight, log_weight - log_mixture)
 

@@ -34,6 +34,8 @@ class VariationalInference(TemperedSampler):
     def __init__(self, network: Network, guide: Guide, *, samples: int = 100, temperature: Temperature = None) -> None:
         super().__init__(network, samples, temperature)
         self.guide = as_guide(network, guide)
+        # So what was trained with a schedule loads into an engine, or a model, that was built without one.
+        self._keep_step()
 
     def query(
         self, variables: Names = None, evidence: Values | None = None, do: Values | None = None, *, batch_axes: int = 1

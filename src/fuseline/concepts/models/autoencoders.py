@@ -1,19 +1,20 @@
 """Variational autoencoders whose decoders read concepts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fuseline.concepts.conditionals import Constant
-from fuseline.concepts.engines.base import as_count, require_positive
-from fuseline.concepts.engines.sweep import drawing, mean, sweep
-from fuseline.concepts.engines.temperature import Temperature
+from fuseline.concepts.engines.base import as_count
+from fuseline.concepts.engines.sweep import Choose, drawing, mean, sweep
 from fuseline.concepts.engines.variational import VariationalInference
 from fuseline.concepts.evidence import Given, Values
+from fuseline.concepts.interventions import evaluating
 from fuseline.concepts.models.base import FEATURES, INPUT, ConceptModel, Variables, as_variables, linear_node, names_of
+from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node
 from fuseline.concepts.plates import members_of
@@ -38,11 +39,12 @@ class Autoencoder(ConceptModel):
         pixels: int,
         deviation: float,
         samples: int,
-        temperature: Temperature,
+        temperature: float | None,
     ) -> None:
         if not isinstance(decoder, nn.Module):
             raise TypeError(f"the decoder is an nn.Module, not a {type(decoder).__name__}")
-        require_positive(deviation=deviation)
+        if not 0 < deviation < math.inf:
+            raise ValueError(f"the deviation is a number above zero, such as 0.1, not {deviation!r}")
         read = [self.network.variables[name] for name in (LATENT, *self.concepts)]
         nodes = [
             *priors,
@@ -64,38 +66,47 @@ class Autoencoder(ConceptModel):
 
     @torch.no_grad()
     def generate(self, rows: int, do: Values | None = None) -> Tensor:
-        """The decoder's output for new draws of all that `do` does not set."""
+        """The decoder's output for new draws of all that `do` does not set. The model runs in evaluation mode.
+
+        One row of draws is shared by all the rows of `do`, if `rows` is one.
+        """
         rows = as_count("rows", rows)
-        # Asking for all keeps the random numbers of a seed the same, whatever is set.
-        question = self._asking([CODE, *self.tasks], {}, do)
-        if question.rows not in (1, rows):
-            raise ValueError(f"do has {question.rows} rows, but {rows} were asked for; give the same number, or one")
-        code = sweep(question, drawing((rows // question.rows, question.rows)), {})[0][CODE]
-        output: Tensor = self.decoder(code.flatten(0, 1).expand(rows, -1))
-        return output
+        return self._decode(self._setting(do, self.tasks, rows), drawing((1, rows)))
 
     @torch.no_grad()
     def reconstruct(self, x: Tensor, do: Values | None = None, *, labels: Values | None = None) -> Tensor:
         """The decoder's output for the likeliest concepts and latent vector of `x`, after `do` has changed some.
 
-        `labels` say what the concepts of `x` are, where that is known.
+        `labels` say what the concepts of `x` are, where that is known. The model runs in evaluation mode.
         """
         # The latent vector is what the true concepts leave unexplained, so it must be read before any is changed.
-        read = sweep(Question(self.network, self.concepts + self.tasks, {INPUT: x}, labels), _likeliest, {})[0]
-        question = self._asking([CODE], {FEATURES: read[FEATURES][0].expand(len(read[LATENT][0]), -1)}, do)
+        reading = Question(self.network, self.concepts + self.tasks, {INPUT: x}, labels)
+        with evaluating(self):
+            read = sweep(reading, _likeliest, {})[0]
+        question = self._setting(do, [LATENT], reading.rows)
 
         def choose(variable: Variable, prediction: Tensor) -> Tensor:
             setting = question.do.get(variable.name)
             return read[variable.name] if setting is None else setting.over(read[variable.name])
 
-        output: Tensor = self.decoder(sweep(question, choose, {})[0][CODE][0])
-        return output
+        return self._decode(question, choose)
 
-    def _asking(self, names: list[str], evidence: Values, do: Values | None) -> Question:
-        question = Question(self.generator, names, evidence, do)
-        if PIXELS in question.do:
-            raise ValueError(f"{PIXELS!r} is what the decoder makes, so do cannot set it; set concepts or {LATENT!r}")
+    def _setting(self, do: Values | None, vectors: Sequence[str], rows: int) -> Question:
+        # Asking for all keeps the random numbers of a seed the same, whatever is set.
+        question = Question(self.generator, [CODE, *self.tasks], do=do)
+        for name in question.do:
+            if name not in (*self.concepts, *vectors):
+                raise ValueError(f"do cannot set {name!r} here; set concepts or {listing(vectors)}")
+        if 1 != rows != question.rows != 1:
+            raise ValueError(f"do has {question.rows} rows, but {rows} are to be made; give the same number, or one")
+        question.rows = rows if question.rows == 1 else question.rows
         return question
+
+    def _decode(self, question: Question, choose: Choose) -> Tensor:
+        with evaluating(self):
+            code = sweep(question, choose, {})[0][CODE][0]
+            output: Tensor = self.decoder(code)
+        return output
 
     def _penalty(self, question: Question, values: Mapping[str, Tensor]) -> Tensor:
         """Minus the bound, for each pixel, so that the concepts' weight need not grow with the input."""
