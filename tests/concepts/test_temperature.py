@@ -32,7 +32,9 @@ def test_annealing_falls_to_its_floor_and_stays(curve, expected):
 
 
 @BOTH
-@pytest.mark.parametrize("schedule", [Annealing(2, 0.5, 2), Annealing(2, 0.5, 2, curve="linear"), lambda n: 1 / (1 + n)])
+@pytest.mark.parametrize(
+    "schedule", [Annealing(2, 0.5, 2), Annealing(2, 0.5, 2, curve="linear"), lambda n: 1 / (1 + n)]
+)
 def test_each_query_has_the_gradient_of_its_steps_constant_temperature(lawn, kind, schedule):
     engine, found = kind(lawn, temperature=schedule), []
     for step in range(3):

@@ -251,7 +251,9 @@ def test_any_guide_bounds_and_proposes_for_any_mixture_of_evidence_and_do(seed):
 
 def test_a_proposal_finds_evidence_that_is_too_rare_without_one():
     cause, sign = Binary("cause"), Binary("sign")
-    network = Network([Node(cause, (), table([1 - 1e-6, 1e-6])), Node(sign, "cause", table([[1 - 1e-6, 1e-6], [0, 1]]))])
+    network = Network(
+        [Node(cause, (), table([1 - 1e-6, 1e-6])), Node(sign, "cause", table([[1 - 1e-6, 1e-6], [0, 1]]))]
+    )
     exact = ExactInference(network)("cause", {"sign": "yes"})
     assert ImportanceInference(network)("cause", {"sign": "yes"})["cause"][0, 1] == 0
     # The last never proposes the cause.
@@ -303,7 +305,10 @@ def test_a_guide_reads_inputs_and_embeddings_and_has_its_own(neural):
     guide = [Node(Embedding("summary", 3), ["h", "z", "y", "size"], LINEAR)]
     guide += [Node(a, "summary", LINEAR), Node(b, ["summary", "a"], LINEAR)]
     evidence, runs = {"x": torch.randn(3, 3).double(), "y": ["p", None, "r"], "size": [0.5, 1.0, None]}, []
-    exact, engine = ExactInference(neural)(["a", "b", "y"], evidence), VariationalInference(neural, guide, samples=20_000)
+    exact, engine = (
+        ExactInference(neural)(["a", "b", "y"], evidence),
+        VariationalInference(neural, guide, samples=20_000),
+    )
     assert_converged(proposing(neural, engine.guide, 5000)(["a", "b", "y"], evidence), exact)
     with neural.node("h").conditional.register_forward_hook(lambda _, inputs, __: runs.append(len(inputs[0]))):
         bound = engine([], evidence).bound

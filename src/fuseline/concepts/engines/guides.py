@@ -4,12 +4,13 @@ import graphlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from fuseline.concepts.engines.sweep import Choose, masked_log_density
-from fuseline.concepts.evidence import Given
+from fuseline.concepts.evidence import Given, Values
 from fuseline.concepts.logarithms import log, log_sum
 from fuseline.concepts.names import unknown
 from fuseline.concepts.network import Network
@@ -98,7 +99,7 @@ class GuidedSweep:
         self.spread = spread / len(self.guided)
 
         def asking(*names: str) -> Question:
-            return Question(network, [*self.guided, *names], question.evidence, question.do)
+            return Question(network, [*self.guided, *names], cast(Values, question.evidence), cast(Values, question.do))
 
         self.question = asking(*guide.inputs, *question.variables)
         self._own = Question(guide, [])

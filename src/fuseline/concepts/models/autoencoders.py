@@ -1,13 +1,14 @@
 """Variational autoencoders whose decoders read concepts."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fuseline.concepts.conditionals import Constant
+from fuseline.concepts.conditionals import Lazy
 from fuseline.concepts.engines.base import as_count
 from fuseline.concepts.engines.sweep import Choose, drawing, mean, sweep
 from fuseline.concepts.engines.variational import VariationalInference
@@ -24,36 +25,53 @@ from fuseline.concepts.variables import Discrete, Embedding, MultivariateNormal,
 LATENT, CONCEPT_LATENT, CODE, PIXELS = "latent", "concept latent", "code", "pixels"
 
 
-class Autoencoder(ConceptModel):
+class Autoencoder(ConceptModel, ABC):
     """A concept model that reads an input's concepts and latent vectors, which are its tasks, and can go back.
 
     `generator` is the network from those to the "pixels". `engine` bounds their probability, with a part of `network`
     as its guide.
     """
 
-    def _add_generator(
+    def __init__(
         self,
-        priors: list[Node],
-        guide: list[Node],
+        backbone: nn.Module,
+        features: int,
+        concepts: Variables,
         decoder: nn.Module,
         pixels: int,
-        deviation: float,
-        samples: int,
-        temperature: float | None,
+        *,
+        latent: int = 16,
+        deviation: float = 0.3,
+        samples: int = 1,
+        temperature: float | None = 1.0,
+        concept_weight: float = 1.0,
     ) -> None:
         if not isinstance(decoder, nn.Module):
             raise TypeError(f"the decoder is an nn.Module, not a {type(decoder).__name__}")
         if not 0 < deviation < math.inf:
-            raise ValueError(f"the deviation is a number above zero, such as 0.1, not {deviation!r}")
-        read = [self.network.variables[name] for name in (LATENT, *self.concepts)]
+            raise ValueError(f"the deviation is a number above zero, such as 0.3, not {deviation!r}")
+        variables, read = as_variables(concepts), Embedding(FEATURES, features)
+        vector, causes = MultivariateNormal(LATENT, latent, independent=True), self._causes(variables)
+        # Concepts are read straight from the features. Read through a latent draw, they would often be wrong where
+        # labels are missing, and the decoder would learn to ignore them.
+        guide = [linear_node(each, [read]) for each in variables]
+        guide += [linear_node(vector, [read, *variables]), *(linear_node(cause, variables) for cause in causes)]
+        super().__init__(backbone, features, guide, names_of([vector, *causes]), concept_weight=concept_weight)
+        code = [vector, *members_of(variables)]
         nodes = [
-            *priors,
-            Node(Embedding(CODE, sum(variable.width for variable in read)), names_of(read), nn.Identity()),
+            *(Node(each, (), Zeros(each.outputs)) for each in (vector, *causes)),
+            *(Node(each, names_of(causes), Lazy(nn.Linear)) for each in variables),
+            Node(Embedding(CODE, sum(each.width for each in code)), names_of(code), nn.Identity()),
             Node(MultivariateNormal(PIXELS, pixels, independent=True), CODE, Noisy(decoder, pixels, deviation)),
             # Only the guide reads it. As an input, it lets one run of the backbone serve the labels and the bound.
-            Node(self.network.variables[FEATURES]),
+            Node(read),
         ]
         self.engine = VariationalInference(Network(nodes), guide, samples=samples, temperature=temperature)
+
+    @staticmethod
+    @abstractmethod
+    def _causes(concepts: list[Variable]) -> list[Variable]:
+        """The standard normal vectors from which the generator predicts the concepts."""
 
     @property
     def generator(self) -> Network:
@@ -68,7 +86,7 @@ class Autoencoder(ConceptModel):
     def generate(self, rows: int, do: Values | None = None) -> Tensor:
         """The decoder's output for new draws of all that `do` does not set. The model runs in evaluation mode.
 
-        One row of draws is shared by all the rows of `do`, if `rows` is one.
+        If `rows` is one, all the rows of `do` share its draws.
         """
         rows = as_count("rows", rows)
         return self._decode(self._setting(do, self.tasks, rows), drawing((1, rows)))
@@ -115,8 +133,10 @@ class Autoencoder(ConceptModel):
         evidence: dict[str, object] = {PIXELS: question.do[INPUT].value, FEATURES: values[FEATURES]}
         for name, label in question.labels.items():
             if plate := question.whole.get(name):
-                columns = zip(plate.names, label.value.unbind(1), label.present.unbind(1), strict=True)
-                evidence |= {member: Given(*column, label.everywhere, label.known) for member, *column in columns}
+                for place, member in enumerate(plate.names):
+                    evidence[member] = Given(
+                        label.value[:, place], label.present[:, place], label.everywhere, label.known
+                    )
             else:
                 evidence[name] = label
         do = {name: setting for name, setting in question.do.items() if name in self.concepts + self.tasks}
@@ -125,33 +145,16 @@ class Autoencoder(ConceptModel):
 
 
 class ConditionalVAE(Autoencoder):
-    """Concepts and a latent vector are drawn independently, and the decoder makes the input from both.
+    """Each concept and a latent vector are drawn independently, and the decoder makes the input from them.
 
     The decoder receives the `latent` numbers and then the concepts, and returns `pixels` numbers a row, from which
     the input strays by `deviation`. Concepts are predicted from the backbone's features, and the latent vector from
-    features and concepts (Kingma et al., 2014). `samples` and `temperature` are those of `VariationalInference`.
+    features and concepts. `samples` and `temperature` are those of `VariationalInference`.
     """
 
-    def __init__(
-        self,
-        backbone: nn.Module,
-        features: int,
-        concepts: Variables,
-        decoder: nn.Module,
-        pixels: int,
-        *,
-        latent: int = 16,
-        deviation: float = 0.1,
-        samples: int = 1,
-        temperature: float | None = 1.0,
-        concept_weight: float = 1.0,
-    ) -> None:
-        variables, read = as_variables(concepts), Embedding(FEATURES, features)
-        vector = MultivariateNormal(LATENT, latent, independent=True)
-        guide = [*(linear_node(each, [read]) for each in variables), linear_node(vector, [read, *variables])]
-        super().__init__(backbone, features, guide, LATENT, concept_weight=concept_weight)
-        priors = [_standard(vector), *(Node(each, (), Constant(each.outputs)) for each in variables)]
-        self._add_generator(priors, guide, decoder, pixels, deviation, samples, temperature)
+    @staticmethod
+    def _causes(concepts: list[Variable]) -> list[Variable]:
+        return []
 
 
 class ConceptBottleneckVAE(Autoencoder):
@@ -161,28 +164,9 @@ class ConceptBottleneckVAE(Autoencoder):
     them alone. The arguments are those of `ConditionalVAE`, with `latent` the size of the rest.
     """
 
-    def __init__(
-        self,
-        backbone: nn.Module,
-        features: int,
-        concepts: Variables,
-        decoder: nn.Module,
-        pixels: int,
-        *,
-        latent: int = 16,
-        deviation: float = 0.1,
-        samples: int = 1,
-        temperature: float | None = 1.0,
-        concept_weight: float = 1.0,
-    ) -> None:
-        variables = as_variables(concepts)
-        sizes = {LATENT: latent, CONCEPT_LATENT: sum(each.width for each in members_of(variables))}
-        vectors = [MultivariateNormal(name, size, independent=True) for name, size in sizes.items()]
-        guide = [linear_node(vector, [Embedding(FEATURES, features)]) for vector in vectors]
-        bottleneck = [linear_node(each, vectors[1:]) for each in variables]
-        super().__init__(backbone, features, guide + bottleneck, list(sizes), concept_weight=concept_weight)
-        priors = [*map(_standard, vectors), *bottleneck]
-        self._add_generator(priors, guide, decoder, pixels, deviation, samples, temperature)
+    @staticmethod
+    def _causes(concepts: list[Variable]) -> list[Variable]:
+        return [MultivariateNormal(CONCEPT_LATENT, sum(each.width for each in concepts), independent=True)]
 
 
 class Noisy(nn.Module):
@@ -205,6 +189,8 @@ class Noisy(nn.Module):
 
 
 class Zeros(nn.Module):
+    """Predicts a standard normal vector."""
+
     zeros: Tensor
 
     def __init__(self, outputs: int) -> None:
@@ -213,10 +199,6 @@ class Zeros(nn.Module):
 
     def forward(self) -> Tensor:
         return self.zeros
-
-
-def _standard(vector: Variable) -> Node:
-    return Node(vector, (), Zeros(vector.outputs))
 
 
 def _likeliest(variable: Variable, prediction: Tensor) -> Tensor:
