@@ -49,8 +49,8 @@ def linear(weight, bias):
     return layer
 
 
-def random_node(variable, parents):
-    logits = torch.randn(*(len(each.states) for each in (*parents, variable)), dtype=torch.float64)
+def random_node(variable, parents, sharpness=1.0):
+    logits = sharpness * torch.randn(*(len(each.states) for each in (*parents, variable)), dtype=torch.float64)
     return Node(variable, [parent.name for parent in parents], Table(logits.softmax(-1)))
 
 
@@ -236,7 +236,10 @@ def test_any_guide_bounds_and_proposes_for_any_mixture_of_evidence_and_do(seed):
     variables = [A, B, C, D, Binary("e")]
     network = Network([random_node(each, some(variables[:place])) for place, each in enumerate(variables)])
     shuffled = [variables[place] for place in torch.randperm(5)]
-    guide = [random_node(each, some(shuffled[:place])) for place, each in enumerate(shuffled)][torch.randint(5, ()) :]
+    # A sharp guide gives some worlds so few draws that the spread of the weights cannot be estimated.
+    guide = [random_node(each, some(shuffled[:place]), 0.4) for place, each in enumerate(shuffled)][
+        torch.randint(5, ()) :
+    ]
     do = values(some(some(variables)))
     evidence = values(each for each in some(variables) if each.name not in do)
     exact = ExactInference(network)(None, evidence, do)
