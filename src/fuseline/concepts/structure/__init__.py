@@ -1,0 +1,1 @@
+"""Learning a graph from labels, and comparing graphs."""
