@@ -2,26 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from fuseline.concepts.conditionals import Lazy
-from fuseline.concepts.evidence import Values
-from fuseline.concepts.names import listing
-from fuseline.concepts.network import Network
-from fuseline.concepts.nodes import Node
-from fuseline.concepts.plates import members_of
-from fuseline.concepts.question import Question
+from fuseline.concepts.evidence import Values, as_values, read_value
+from fuseline.concepts.names import listing, require_distinct
+from fuseline.concepts.plate_values import by_member
+from fuseline.concepts.plates import Plate, members_of
 from fuseline.concepts.variables import Variable
 
 
 def read_labels(variables: Sequence[Variable], labels: Values) -> list[tuple[Tensor, Tensor]]:
     """For each variable or member of a plate, its float64 values [rows, ...] and the mask of the rows that have one."""
-    network = Network(Node(variable, (), Lazy(nn.Linear)) for variable in variables).double().cpu()
+    members = members_of(variables)
+    require_distinct([member.name for member in members], "the names of the variables")
+    by_name = {variable.name: variable for variable in (*variables, *members)}
     if isinstance(labels, Mapping):
         # Labels of other variables do no harm: a misspelt name leaves its variable without any, which is an error.
-        labels = {name: value for name, value in labels.items() if name in network.variables}
-    question = Question(network, [], labels=labels)
-    names, read, rows = [member.name for member in members_of(variables)], question.labels, question.rows
-    if unlabelled := [name for name in names if name not in read or not read[name].present.any()]:
+        labels = {name: value for name, value in labels.items() if name in by_name}
+    values = as_values(labels, by_name, "labels")
+    for plate in variables:
+        if isinstance(plate, Plate):
+            values = by_member(plate, values)
+    like = torch.empty(0, dtype=torch.float64, device="cpu")
+    read = {each.name: read_value(each, values[each.name], like) for each in members if each.name in values}
+    if unlabelled := [each.name for each in members if each.name not in read or not read[each.name].present.any()]:
         raise ValueError(f"no row has a label for {listing(unlabelled)}; give some, or leave the variable out")
-    return [(read[name].value.detach().expand(rows, -1), read[name].present.expand(rows)) for name in names]
+    longest = max(read, key=lambda name: len(read[name].value))
+    rows = len(read[longest].value)
+    for name, given in read.items():
+        if len(given.value) != rows:
+            raise ValueError(
+                f"{longest!r} has {rows} labels but {name!r} has {len(given.value)}; give one for each row"
+            )
+    return [(given.value.detach(), given.present) for given in read.values()]

@@ -31,11 +31,6 @@ class Selection:
     states: list[object] = field(repr=False)
     """The likeliest state in each accepted row, and None in the others."""
 
-    @property
-    def accuracy(self) -> float:
-        """Among the accepted rows that have a label, or NaN if there are none."""
-        return self.score.accuracy
-
 
 def abstain(
     answer: Answer,

@@ -89,7 +89,7 @@ class VaryingLinear(Conditional):
     def __init__(self, variable: Variable, causes: Sequence[Variable], size: int) -> None:
         super().__init__()
         self.variable = variable
-        columns = sum(len(cause.states) if isinstance(cause, Discrete) else 1 for cause in causes)
+        columns = sum(len(cause.states) if isinstance(cause, Discrete) else cause.width for cause in causes)
         self.weights = perceptron(size, size, variable.outputs * columns)
 
     def forward(self, context: Tensor, *causes: Tensor) -> Tensor:

@@ -11,14 +11,15 @@ from fuseline.concepts.evidence import Values
 from fuseline.concepts.label_reading import read_labels
 from fuseline.concepts.models.base import Variables, as_variables, names_of
 from fuseline.concepts.names import unknown
-from fuseline.concepts.plates import members_of
+from fuseline.concepts.plates import Plate
 from fuseline.concepts.structure.families import Column
 from fuseline.concepts.structure.gaps import first_column, redraw_gaps
 from fuseline.concepts.structure.orders import parents_under, search_order
 from fuseline.concepts.structure.parents import Group, ParentChoice
-from fuseline.concepts.variables import Discrete, Variable
+from fuseline.concepts.variables import Discrete
 
-RESTARTS, RESTARTS_BETWEEN = 20, 2
+ATTEMPTS = 40
+"""How often a search tries to improve on its best order."""
 PENALTY_SHARES = (0.25, 0.25, 0.25, 0.5, 0.5, 1, 1)
 """One for each graph that is learned only to fill the gaps. Gaps that are filled without an edge weaken the evidence
 for it, so edges start cheap."""
@@ -47,25 +48,30 @@ def learn_graph(
     if not 0 < penalty < math.inf:
         raise ValueError(f"the penalty is a number above zero, such as 1, not {penalty!r}")
     listed = as_variables(variables)
-    members, read = members_of(listed), read_labels(listed, labels)
-    allowed = _allowed_parents(listed, priorities or {})
+    for plate in listed:
+        if isinstance(plate, Plate):
+            raise TypeError(
+                f"the members of the plate {plate.name!r} share their parents, so none can have its own; give "
+                "plate.members in its place, here and to the model"
+            )
+    read, allowed = read_labels(listed, labels), _allowed_parents(names_of(listed), priorities or {})
     labelled = torch.stack([present for _, present in read]).any(0).nonzero().flatten().numpy()
     if (rows := len(labelled)) < 2:
         raise ValueError("a graph is learned from many rows, and these labels have one; give a column for each name")
     complete = all(present[labelled].all() for _, present in read)
     certain = all(
         ((value == 0) | (value == 1)).all()
-        for member, (value, _) in zip(members, read, strict=True)
-        if isinstance(member, Discrete)
+        for variable, (value, _) in zip(listed, read, strict=True)
+        if isinstance(variable, Discrete)
     )
     taken = labelled.repeat(1 if complete and certain else min(COPIES, math.ceil(COPIED_ROWS / rows)))
     random = numpy.random.default_rng(seed)
     columns = [
-        first_column(value.numpy()[taken], present.numpy()[taken], isinstance(member, Discrete), random)
-        for member, (value, present) in zip(members, read, strict=True)
+        first_column(value.numpy()[taken], present.numpy()[taken], isinstance(variable, Discrete), random)
+        for variable, (value, present) in zip(listed, read, strict=True)
     ]
     parents = _search(columns, allowed, rows, penalty, random)
-    return {members[child].name: [members[parent].name for parent in own] for child, own in parents.items()}
+    return {listed[child].name: [listed[parent].name for parent in own] for child, own in parents.items()}
 
 
 def _search(
@@ -77,31 +83,27 @@ def _search(
     order = list(range(len(columns)))
     if all(column.labelled.all() for column in columns):
         choices = choose(1)
-        return parents_under(choices, search_order(choices, order, RESTARTS, random))
+        return parents_under(choices, search_order(choices, order, ATTEMPTS, random))
     for done, share in enumerate(PENALTY_SHARES):
         choices = choose(share, filled=done > 0)
-        order = search_order(choices, order, RESTARTS_BETWEEN, random)
+        order = search_order(choices, order, ATTEMPTS, random)
         parents = parents_under(choices, order)
         for _ in range(DRAWS):
             redraw_gaps(columns, parents, done > 0, random)
     choices = choose(1)
-    parents = parents_under(choices, search_order(choices, order, RESTARTS, random))
+    parents = parents_under(choices, search_order(choices, order, ATTEMPTS, random))
     return {child: choices[child].borne_out(own) for child, own in parents.items()}
 
 
-def _allowed_parents(variables: Sequence[Variable], priorities: Mapping[str, float]) -> list[Group]:
+def _allowed_parents(names: Sequence[str], priorities: Mapping[str, float]) -> list[Group]:
     if not isinstance(priorities, Mapping):
         raise TypeError(f"priorities is a dict from names to numbers, such as {{'task': 1}}, not {priorities!r}")
-    by_name = {variable.name: variable for variable in (*variables, *members_of(variables))}
-    known = dict.fromkeys(names_of(members_of(variables)), 0.0)
     for name, priority in priorities.items():
-        if name not in by_name:
-            raise unknown("variable of this graph", name, by_name)
+        if name not in names:
+            raise unknown("variable of this graph", name, names)
         if not isinstance(priority, numbers.Real) or math.isnan(priority):
             raise ValueError(f"the priority of {name!r} is a number, higher for later variables, not {priority!r}")
-        # A member's own priority holds against its plate's, whichever comes first.
-        known |= {each: priorities.get(each, priority) for each in names_of(members_of([by_name[name]]))}
-    levels = list(known.values())
+    levels = [priorities.get(name, 0) for name in names]
     return [
         frozenset(parent for parent, level in enumerate(levels) if parent != child and level <= own)
         for child, own in enumerate(levels)

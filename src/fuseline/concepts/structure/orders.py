@@ -12,11 +12,20 @@ from fuseline.concepts.structure.parents import LEAST_GAIN, Group, ParentChoice
 
 
 def search_order(
-    choices: Sequence[ParentChoice], start: list[int], restarts: int, random: numpy.random.Generator
+    choices: Sequence[ParentChoice], start: list[int], attempts: int, random: numpy.random.Generator
 ) -> list[int]:
-    """The best of the orders reached from `start` and from random ones."""
-    starts = [start, *(random.permutation(start).tolist() for _ in range(restarts))]
-    return max((_climb(choices, order) for order in starts), key=lambda order: _total(choices, order))
+    """Climbs from `start`, and then `attempts` times from the best order so far with a random stretch reversed.
+
+    A climb gets stuck where a whole chain points the wrong way, since moving any one of its variables makes it worse.
+    """
+    best = _climb(choices, start)
+    for _ in range(attempts):
+        begin, end = sorted(random.choice(len(best) + 1, 2, replace=False))
+        order = _climb(choices, best[:begin] + best[begin:end][::-1] + best[end:])
+        # An equal order is taken too, as it opens other stretches.
+        if _total(choices, order) > _total(choices, best) - LEAST_GAIN:
+            best = order
+    return best
 
 
 def parents_under(choices: Sequence[ParentChoice], order: Sequence[int]) -> dict[int, list[int]]:

@@ -51,7 +51,7 @@ class ParentChoice:
 
     def score(self, parents: Group) -> float:
         if parents not in self._scores:
-            self._scores[parents] = self._fit(parents) - self._cost(parents)
+            self._scores[parents] = self._fit(parents, self.filled) - self._cost(parents)
         return self._scores[parents]
 
     def borne_out(self, parents: Sequence[int]) -> list[int]:
@@ -59,26 +59,35 @@ class ParentChoice:
         kept = frozenset(parents)
 
         def worth(parent: int) -> float:
-            share = float((self.child.labelled & self.columns[parent].labelled).mean())
             rest = kept - {parent}
-            return share * (self._fit(kept) - self._fit(rest)) - (self._cost(kept) - self._cost(rest))
+            gain = self._fit(kept, self.filled) - self._fit(rest, self.filled)
+            return self._labelled_share(parent, rest) * gain - (self._cost(kept) - self._cost(rest))
 
         while kept and worth(weakest := min(sorted(kept), key=worth)) <= 0:
             kept -= {weakest}
         return sorted(kept)
 
+    def _labelled_share(self, parent: int, rest: Group) -> float:
+        """Of the rows, those whose labels can speak for this parent."""
+        both = self.child.labelled & self.columns[parent].labelled
+        alone = frozenset([parent])
+        if not rest or self._fit(alone, filled=False) > self._cost(alone) - self._cost(frozenset()):
+            return float(both.mean())
+        # It tells nothing alone, so it shows only where another parent is labelled too.
+        return max(float((both & self.columns[other].labelled).mean()) for other in rest)
+
     def _cost(self, parents: Group) -> float:
         return self.price * count_parameters(self.child, [self.columns[parent] for parent in parents])
 
-    def _fit(self, parents: Group) -> float:
+    def _fit(self, parents: Group, filled: bool) -> float:
         """The log-likelihood, up to a constant."""
         family = [self.child, *(self.columns[parent] for parent in sorted(parents))]
-        child, *columns = family if self.filled else without_gaps(family)
+        child, *columns = family if filled else without_gaps(family)
         # A family with as many parameters as rows would fit anything.
         if parents and count_parameters(child, columns) * self.copies >= len(child.values):
             return -math.inf
         # Where each family has other rows, only its lead over no parents can be compared.
-        baseline = 0 if self.filled else fit_family(child, []).log_likelihood
+        baseline = 0 if filled else fit_family(child, []).log_likelihood
         return (fit_family(child, columns).log_likelihood - baseline) / self.copies
 
     def _beats(self, first: Group, second: Group) -> bool:

@@ -1,6 +1,6 @@
 """Concept whitening (Chen et al., 2020): a normalisation layer whose first axes are named concepts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +10,20 @@ from fuseline.concepts.evidence import Values
 from fuseline.concepts.interventions import evaluating
 from fuseline.concepts.label_reading import read_labels
 from fuseline.concepts.models.base import Variables, as_variables, names_of
-from fuseline.concepts.names import listing, require_distinct, unknown
+from fuseline.concepts.names import listing, require_distinct
 from fuseline.concepts.plates import members_of
 from fuseline.concepts.tracing import untraced
 from fuseline.concepts.variables import Continuous, Ordinal
 from fuseline.concepts.whitening.matrices import align_rotation, moments, whitening_matrix
 
 BATCH = 64
+"""How many rows go through the model at once, so that a whole data set can be given."""
 
 
 class ConceptWhitening(nn.Module):
     """Stands where a batch norm does, on [rows, channels, ...]. It decorrelates the channels, and then rotates them.
 
-    `align` or `align_to_examples` turns the first axes toward `concepts`, and `scores` reads them. A concept is a name,
+    `align` turns the first axes toward `concepts`, and `scores` reads them. A concept is a name,
     or a `Binary`, `Ordinal` or `Continuous` variable. `eps`, `momentum` and `affine` are as in a batch norm.
 
     Those methods and `measure` take this layer's input, or with `model=` the input of a model that holds the layer.
@@ -87,7 +88,10 @@ class ConceptWhitening(nn.Module):
 
     @torch.no_grad()
     def align(self, x: Tensor, labels: Values, *, model: nn.Module | None = None) -> None:
-        """Turns each concept's axis toward its labels, which take the forms of `do` and may have gaps."""
+        """Turns each concept's axis toward its labels, which take the forms of `do` and may have gaps.
+
+        This changes the layer's output, so the layers after it need further training.
+        """
         read, whitened = read_labels(self.variables, labels), self._whitened_means(x, model)
         directions = []
         for member, (value, present) in zip(members_of(self.variables), read, strict=True):
@@ -95,30 +99,16 @@ class ConceptWhitening(nn.Module):
                 raise ValueError(f"x has {len(x)} rows but the labels have {len(value)}; give one for each row")
             amounts = member.encode(value[present]).sum(1).to(whitened)
             if amounts.min() == amounts.max():
-                raise ValueError(
-                    f"all labels of {member.name!r} are the same; label rows without it too, or use align_to_examples"
-                )
+                raise ValueError(f"all labels of {member.name!r} are the same; give rows with it and rows without")
             standardised = (amounts - amounts.mean()) / amounts.std(correction=0)
-            directions.append(standardised @ whitened[present] / len(amounts))
+            directions.append(standardised @ whitened[present.to(whitened.device)] / len(amounts))
         self._turn(directions)
-
-    @torch.no_grad()
-    def align_to_examples(self, examples: Mapping[str, Tensor], *, model: nn.Module | None = None) -> None:
-        """Turns each concept's axis toward rows that show it, and so away from the running mean."""
-        if not isinstance(examples, Mapping):
-            raise TypeError(f"examples is a dict from concepts' names to inputs, not a {type(examples).__name__}")
-        for name in examples:
-            if name not in self.concepts:
-                raise unknown("concept of this layer", name, self.concepts)
-        if lacking := [name for name in self.concepts if name not in examples or not len(examples[name])]:
-            raise ValueError(f"all axes turn together, so give examples of {listing(lacking)} too")
-        self._turn([self._whitened_means(examples[name], model).mean(0) for name in self.concepts])
 
     @torch.no_grad()
     def scores(self, x: Tensor, *, model: nn.Module | None = None, maps: bool = False) -> dict[str, Tensor]:
         """Each concept's axis, before `weight` and `bias`: its mean in each row, or with `maps` at each position."""
         if not self.aligned:
-            raise ValueError("the axes mean nothing yet; call align or align_to_examples first")
+            raise ValueError("the axes mean nothing yet; call align first")
         matrix = self.rotation[: len(self.concepts)].double() @ self.whitening.double()
         axes = (_transform(batch, self.running_mean, matrix) for batch in self._inputs(x, model))
         scores = torch.cat([batch if maps else _pooled(batch) for batch in axes])
