@@ -1,11 +1,14 @@
 """Writing files so that nobody ever reads half of one."""
 
-import glob
 import os
+import platform
+import re
 import secrets
 import stat
 import sys
 import tempfile
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +16,12 @@ from typing import BinaryIO
 
 PARTIAL = ".partial"
 """The suffix of a file that is being written, or whose writer was killed."""
+_STALE_SECONDS = 3600
+"""A file that nobody has written to for so long is abandoned, even if its writer's lock could not be seen from here."""
+# The mark tells ours from other programs' files. Earlier releases did not write it.
+_PARTIAL_NAME = re.compile(
+    rf"\.(?P<name>.+)\.(?:fuseline-(?P<host>[0-9a-f]{{8}})-)?[0-9a-f]{{16}}{re.escape(PARTIAL)}", re.DOTALL
+)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -33,13 +42,13 @@ def replace_durably(path: Path) -> Iterator[BinaryIO]:
         raise OSError(f"{path} is not a regular file; name a file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
     # Cut short, to leave room for the rest within the system's limit on names.
-    prefix = f".{path.name[:48]}."
-    _remove_abandoned(path.parent, prefix)
-    temporary = path.with_name(prefix + secrets.token_hex(8) + PARTIAL)
+    name, host = path.name[:48], f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+    _remove_abandoned(path.parent, name, host)
+    temporary = path.with_name(f".{name}.fuseline-{host}-{secrets.token_hex(8)}{PARTIAL}")
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
     with ExitStack() as after_renaming, _renamed_when_complete(descriptor, temporary, path) as file:
         with suppress(OSError):
-            _claim(descriptor, after_renaming)
+            _claim(descriptor, after_renaming, to_write=True)
         with suppress(OSError):
             temporary.chmod(stat.S_IMODE(path.stat().st_mode))
         yield file
@@ -61,21 +70,28 @@ def _renamed_when_complete(descriptor: int, temporary: str | Path, path: Path) -
         Path(temporary).unlink(missing_ok=True)
 
 
-def _claim(descriptor: int, until: ExitStack) -> None:
-    """Locks a file, or raises if another has. Windows needs no lock, as it will not remove an open file."""
+def _claim(descriptor: int, until: ExitStack, to_write: bool) -> None:
+    """Locks a file, or raises if a writer has. Windows needs no lock, as it will not remove an open file."""
     if sys.platform != "win32":
         import fcntl
 
         until.callback(os.close, holder := os.dup(descriptor))
-        fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # NFS gives an exclusive lock only on a file that is open for writing.
+        fcntl.flock(holder, (fcntl.LOCK_EX if to_write else fcntl.LOCK_SH) | fcntl.LOCK_NB)
 
 
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Without this, a job that is often killed while it saves would fill the disk."""
-    for partial in folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 16}{PARTIAL}"):
+def _remove_abandoned(folder: Path, name: str, host: str) -> None:
+    """Without this, a job that is often killed while it saves would fill the disk, under whichever names it saves."""
+    for partial in folder.glob(f".*{PARTIAL}"):
+        parts = _PARTIAL_NAME.fullmatch(partial.name)
+        if not parts or (parts["host"] is None and parts["name"] != name):
+            continue
         with suppress(OSError), ExitStack() as stack:
-            # A writer locks before it writes, so an empty file may be one that is about to be locked.
-            if partial.stat().st_size:
+            status = partial.lstat()
+            # A free lock proves nothing where hosts do not share their locks, nor before the first write, which
+            # follows the lock. On Windows, nothing guards a file between its closing and its renaming.
+            lock_tells = parts["host"] in (host, None) and status.st_size and sys.platform != "win32"
+            if stat.S_ISREG(status.st_mode) and (lock_tells or time.time() - status.st_mtime > _STALE_SECONDS):
                 with partial.open("rb") as file:
-                    _claim(file.fileno(), stack)
+                    _claim(file.fileno(), stack, to_write=False)
                 partial.unlink()
