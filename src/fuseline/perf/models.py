@@ -1,24 +1,27 @@
 """The performance model as users ask it: from two shapes to seconds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from operator import index
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy
 
-from fuseline.ir.layout import as_field
+from fuseline.ir.layout import as_field, ceil_divide
 from fuseline.ir.terms import DEPTH, Shape, Window
 from fuseline.ir.tiling import describe_convolution
 from fuseline.perf.built_in import FAMILIES
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import ACCUMULATION_INSTRUCTIONS, library_demand, sweep_demand
 from fuseline.perf.machine import Machine, current_machine
-from fuseline.perf.schedule import rank_schedules
+from fuseline.perf.schedule import filling_vectors, rank_schedules
 from fuseline.perf.work import FLOAT_BYTES, Work
 from fuseline.settings import read_settings
 
-TimeFunction = Callable[[Sequence[int], Sequence[int]], float]
+TimeFunction = Callable[[Sequence[SupportsIndex], Sequence[SupportsIndex]], float]
+PerAxis = SupportsIndex | Sequence[SupportsIndex]
 
 
 @dataclass(frozen=True)
@@ -39,63 +42,130 @@ class PerformanceModel:
     """One minus the median relative error of the time, on shapes held out of the fit."""
 
 
+class _Geometry(NamedTuple):
+    """A convolution's options, each with one number for all axes or one for each."""
+
+    stride: Shape
+    padding: Shape | Literal["same"]
+    dilation: Shape
+    groups: int
+
+
 def model_of(
     family: str,
     *,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    threads: int | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | Literal["same", "valid"] = 0,
+    dilation: PerAxis = 1,
+    groups: SupportsIndex = 1,
+    threads: SupportsIndex | None = None,
 ) -> PerformanceModel:
     """The model of "convolution", "weight_gradient", "matrix_product", "norm" or "pointwise". Nothing is compiled.
 
-    `stride` and `padding` are a convolution's. `threads` defaults to PyTorch's number, or else to the cores'.
+    `stride`, `padding`, `dilation` and `groups` are a convolution's, as PyTorch takes them. `threads` defaults to
+    PyTorch's number, or else to the cores'.
     """
     if family not in FAMILIES:
         raise ValueError(f"model_of: there is no family {family!r}; choose from {', '.join(FAMILIES)}")
-    machine = current_machine(threads)
+    machine = current_machine(None if threads is None else _count("threads", threads))
+    if isinstance(padding, str) and padding not in ("same", "valid"):
+        raise ValueError(f'model_of: padding is {padding!r}; give whole numbers, "same" or "valid"')
+    geometry = _Geometry(
+        _per_axis("stride", stride, 1),
+        ("same" if padding == "same" else (0,)) if isinstance(padding, str) else _per_axis("padding", padding, 0),
+        _per_axis("dilation", dilation, 1),
+        _count("groups", groups),
+    )
     function: Callable[[Machine, Shape, Shape], float]
     if family in ("convolution", "weight_gradient"):
-        function = partial(_convolution, family == "weight_gradient", stride, padding)
-    elif stride != 1 or padding != 0:
-        raise ValueError(f"model_of: {family} has no stride or padding; leave them out")
+        function = partial(_convolution, family == "weight_gradient", geometry)
+    elif geometry != ((1,), (0,), (1,), 1):
+        raise ValueError(f"model_of: {family} has no stride, padding, dilation or groups; leave them out")
     else:
         function = {"matrix_product": _matrix_product, "norm": _norm, "pointwise": _pointwise}[family]
 
-    def execution_time(input_shape: Sequence[int], other_shape: Sequence[int]) -> float:
-        for shape in (input_shape, other_shape):
-            if not all(isinstance(size, int) and size > 0 for size in shape):
-                raise ValueError(f"{family}: {tuple(shape)} is not a shape; sizes are positive integers")
-        return function(machine, tuple(input_shape), tuple(other_shape))
+    def shape_of(sizes: Sequence[SupportsIndex]) -> Shape:
+        if (shape := _integers(sizes, 1)) is None:
+            raise ValueError(f"{family}: {sizes!r} is not a shape; sizes are positive integers")
+        return shape
+
+    def execution_time(input_shape: Sequence[SupportsIndex], other_shape: Sequence[SupportsIndex]) -> float:
+        return function(machine, shape_of(input_shape), shape_of(other_shape))
 
     return PerformanceModel(execution_time, *machine.profile.scores[FAMILIES.index(family)])
 
 
-def _convolution(
-    gradient: bool, stride: int | Sequence[int], padding: int | Sequence[int], machine: Machine, x: Shape, weight: Shape
-) -> float:
-    def per_axis(numbers: int | Sequence[int], least: int, name: str) -> Shape:
-        spread = (numbers,) * (len(x) - 2) if isinstance(numbers, int) else tuple(numbers)
-        if len(spread) != len(x) - 2 or min(spread) < least:
-            raise ValueError(f"convolution: the {name} {numbers} needs {len(x) - 2} numbers of {least} or more")
-        return as_field((least, least, *spread), least)[DEPTH:]
+def _integers(numbers: Iterable[Any], least: int) -> Shape | None:
+    """As Python's, since NumPy's would overflow in the products of sizes. None if they are not all such."""
+    try:
+        integers = tuple(map(index, numbers))
+    except TypeError:
+        return None
+    return integers if all(number >= least for number in integers) else None
 
-    if not 3 <= len(x) == len(weight) <= 5 or x[1] != weight[1]:
+
+def _count(name: str, number: SupportsIndex) -> int:
+    if not (integers := _integers([number], 1)):
+        raise ValueError(f"model_of: {name} is {number!r}; give a whole number from 1 up")
+    return integers[0]
+
+
+def _per_axis(name: str, numbers: Any, least: int) -> Shape:
+    if not (integers := _integers([numbers], least) or _integers(numbers, least)):
+        raise ValueError(f"model_of: {name} is {numbers!r}; give a whole number from {least} up, or one for each axis")
+    return integers
+
+
+def _convolution(gradient: bool, geometry: _Geometry, machine: Machine, x: Shape, weight: Shape) -> float:
+    def spread(name: str, numbers: Shape, neutral: int) -> Shape:
+        if len(numbers) not in (1, axes := len(x) - 2):
+            raise ValueError(f"convolution: the {name} {numbers} needs {axes} numbers, or one for all axes")
+        return as_field((neutral, neutral, *numbers * (axes // len(numbers))), neutral)[DEPTH:]
+
+    groups = geometry.groups
+    if not 3 <= len(x) == len(weight) <= 5 or x[1] != weight[1] * groups or weight[0] % groups:
         raise ValueError(
-            f"convolution: an input {x} and a weight {weight} do not fit; give (N, C, ...) and (O, C, ...)"
+            f"convolution: an input {x} and a weight {weight} do not fit with groups={groups}; "
+            "give (N, C, ...) and (O, C / groups, ...), where groups divides O"
         )
-    window = Window(as_field(weight)[DEPTH:], per_axis(stride, 1, "stride"), per_axis(padding, 0, "padding"))
-    result = (x[0], weight[0], *window.outputs(as_field(x)[DEPTH:]))
-    if min(result) < 1:
-        raise ValueError(f"convolution: the weight {weight} is larger than the padded input {x}")
-    convolution, _ = describe_convolution(as_field(x), result, window, transposed=False)
-    return rank_schedules(convolution, x[0], gradient, machine, not read_settings().direct)[0].seconds
+    kernel, extent = as_field(weight)[DEPTH:], as_field(x)[DEPTH:]
+    stride, dilation = spread("stride", geometry.stride, 1), spread("dilation", geometry.dilation, 1)
+    if geometry.padding == "same":
+        # PyTorch allows it only without a stride. With one, it is ONNX's and TensorFlow's rule.
+        outputs = tuple(map(ceil_divide, extent, stride))
+        axes = zip(extent, outputs, kernel, stride, dilation, strict=True)
+        # An odd one out goes to the end, where kernels read zeros anyway.
+        padding = tuple(max(0, (n - 1) * step + (taps - 1) * gap + 1 - size) // 2 for size, n, taps, step, gap in axes)
+        window = Window(kernel, stride, padding, dilation, groups)
+    else:
+        window = Window(kernel, stride, spread("padding", geometry.padding, 0), dilation, groups)
+        outputs = window.outputs(extent)
+    if min(outputs) < 1:
+        raise ValueError(f"convolution: the weight {weight}, with its dilation, is larger than the padded input {x}")
+    convolution, _ = describe_convolution(as_field(x), (x[0], weight[0], *outputs), window, transposed=False)
+    problem = x[0], gradient, machine
+    return rank_schedules(filling_vectors(convolution, *problem), *problem, not read_settings().direct)[0].seconds
 
 
 def _matrix_product(machine: Machine, left: Shape, right: Shape) -> float:
-    if not left or len(right) != 2 or left[-1] != right[0]:
-        raise ValueError(f"matrix_product: {left} and {right} do not fit; give (..., K) and (K, N)")
-    read, written = FLOAT_BYTES * (prod(left) + prod(right)), FLOAT_BYTES * prod(left[:-1]) * right[1]
-    return seconds(library_demand(2 * prod(left) * right[1], read, written, is_convolution=False).work, machine)
+    """As in `matmul`, leading axes broadcast, and a vector is one row on the left or one column on the right."""
+    rows, columns = left if len(left) != 1 else (1, *left), right if len(right) != 1 else (*right, 1)
+    batch = _broadcast(rows[:-2], columns[:-2])
+    if not left or not right or rows[-1] != columns[-2] or batch is None:
+        raise ValueError(
+            f"matrix_product: {left} and {right} do not fit; give (..., M, K) and (..., K, N), "
+            "with leading axes that broadcast"
+        )
+    results = prod(batch) * rows[-2] * columns[-1]
+    read, written = FLOAT_BYTES * (prod(left) + prod(right)), FLOAT_BYTES * results
+    return seconds(library_demand(2 * results * rows[-1], read, written, is_convolution=False).work, machine)
+
+
+def _broadcast(left: Shape, right: Shape) -> Shape | None:
+    try:
+        return numpy.broadcast_shapes(left, right)
+    except ValueError:
+        return None
 
 
 def _norm(machine: Machine, x: Shape, weight: Shape) -> float:
@@ -111,9 +181,8 @@ def _norm(machine: Machine, x: Shape, weight: Shape) -> float:
 
 
 def _pointwise(machine: Machine, left: Shape, right: Shape) -> float:
-    try:
-        elements = prod(numpy.broadcast_shapes(left, right))
-    except ValueError:
-        raise ValueError(f"pointwise: {left} and {right} do not broadcast together") from None
+    if (shape := _broadcast(left, right)) is None:
+        raise ValueError(f"pointwise: {left} and {right} do not broadcast together")
+    elements = prod(shape)
     moved = FLOAT_BYTES * (prod(left) + prod(right) + elements)
     return seconds(sweep_demand(4 * elements / machine.target.lanes, moved, machine).work, machine)
