@@ -33,7 +33,11 @@ class _FusedBatchNorm(Module):
         *,
         bias: bool = True,
     ) -> None:
-        super().__init__()
+        if isinstance(self, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+            # A subclass may be a BatchNorm as well, for tools that look for one. All that it would set up follows here.
+            nn.Module.__init__(self)
+        else:
+            super().__init__()
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
 
@@ -155,6 +159,9 @@ class FusedBatchNorm3d(_FusedBatchNorm):
 
     Fuseline's kernels take float32 on the CPU, and on an NVIDIA GPU float16 and bfloat16 too. Anything else goes
     through PyTorch's operators.
+
+    It is no `BatchNorm`, so `swa_utils.update_bn` and Lightning's `freeze` pass it by. They find a class that
+    derives from both this and `torch.nn.BatchNorm3d`, in that order.
     """
 
     _ranks = (5,)
