@@ -1,8 +1,10 @@
+import argparse
 import json
 import math
 import shlex
 import sys
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -75,6 +77,19 @@ def test_convert_passes_its_options_on(tmp_path):
 def test_errors_are_messages(command, message):
     result = run(command)
     assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
+
+
+def test_a_training_scripts_checkpoint_is_shown_and_converted():
+    optimizer = torch.optim.Adam((model := nn.Linear(1, 1)).parameters(), 0.5)
+    rest = {"best": numpy.float32(0.25), "args": argparse.Namespace(seed=numpy.int64(3), layer=nn.ReLU)}
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), **rest}, "script.pt")
+    shown = run("inspect script.pt --json")
+    assert json.loads(shown.stdout)["scalars"].items() >= {"best": 0.25, "args.seed": 3}.items()
+    assert "args.layer (a pickled" in shown.stderr
+    assert run("convert script.pt script.safetensors").exit_code == 0
+    converted = json.loads(run("inspect script.safetensors --json").stdout)
+    assert converted["extra"] == {"best": 0.25, "args": {"seed": 3, "layer": None}}
+    assert converted["scalars"]["optimizer.groups.0.lr"] == 0.5
 
 
 def test_names_stay_text():

@@ -1,5 +1,6 @@
 import math
 import random
+import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -182,3 +183,14 @@ def test_plain_weights_load_too(new_run, tmp_path, assert_identical, write):
     write(run.model.state_dict(), tmp_path / "weights")
     assert record.load(tmp_path / "weights", other.model) == {}
     assert_identical(other.model.state_dict(), run.model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.PTH", "epoch=1.ckpt", "m.pth.tar", "pytorch_model.bin", "m.mpk.gz"])
+def test_a_name_that_promises_another_format_is_warned_of_once_the_file_is_safe(tmp_path, name):
+    reader = "Burn" if "mpk" in name else "torch.load"
+    with warnings.catch_warnings(action="error"):
+        with pytest.raises(record.RecordWarning, match=f"{reader} does not; name it .safetensors"):
+            record.save(tmp_path / name, extra=1)
+        assert record.load(tmp_path / name) == 1
+        for plain in (f"{name}.safetensors", "latest", "script"):
+            record.save(tmp_path / plain, extra=1)

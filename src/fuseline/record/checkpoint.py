@@ -9,6 +9,8 @@ from torch import Tensor
 from fuseline.record.precision import Role
 from fuseline.record.records import AdamState, BatchNormRecord, TensorRecord, is_adam_state
 
+UNNAMED = ""
+"""The kind of an optimizer or a scheduler from a file of PyTorch's, which does not name it."""
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 

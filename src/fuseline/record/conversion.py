@@ -36,13 +36,14 @@ from fuseline.record.burn.schema import Builtin, Node, SchemaLike, parse_schema
 from fuseline.record.burn.storage import read_document, write_documents
 from fuseline.record.burn.tensors import float_type
 from fuseline.record.burn.trees import nest, params
-from fuseline.record.checkpoint import Checkpoint, join, model_from_tensors
+from fuseline.record.checkpoint import UNNAMED, Checkpoint, join, model_from_tensors
 from fuseline.record.errors import RecordError, about, listed, warn
 from fuseline.record.formats import PYTORCH_LAYOUTS, Format, PathLike, format_of_file
 from fuseline.record.native import write_checkpoint
 from fuseline.record.precision import FullPrecisionSettings, Precision, PrecisionSettings, check_precision
+from fuseline.record.pytorch_files import make_storable
 from fuseline.record.saving import open_checkpoint
-from fuseline.record.weights import stored_tensors, write_pytorch, write_safetensors
+from fuseline.record.weights import stored_tensors, with_tied_names, write_pytorch, write_safetensors
 
 _OURS, _PYTORCH = ".safetensors", (".pt", ".pth")
 _PRODUCER = ("format", "producer", "version")
@@ -96,13 +97,22 @@ def convert(
         if format_of_file(source) in PYTORCH_LAYOUTS:
             if optimizer_source:
                 raise RecordError("it is not a file of Burn's, so it takes no optimizer's file")
-            checkpoint = open_checkpoint(source)[0]
+            checkpoint = _opened(source, destination)
         else:
             document = read_document(source, node, source_version)
             if to_burn_file:
                 return write_documents(job.within_burn(document))
             checkpoint = job.from_burn(document)
         return write_documents(job.to_burn(checkpoint)) if to_burn_file else job.write(checkpoint, plain)
+
+
+def _opened(source: Path, destination: Path) -> Checkpoint:
+    checkpoint, container = open_checkpoint(source, ["model"])
+    if container and not container.has_checksums:
+        return Checkpoint(model_from_tensors(with_tied_names(container)))
+    if not container and destination.suffix.lower() == _OURS:
+        make_storable(checkpoint)
+    return checkpoint
 
 
 @dataclass(frozen=True)
@@ -173,6 +183,11 @@ class _Conversion:
         if self.optimizer_destination:
             if checkpoint.optimizer is None:
                 raise RecordError("it holds no optimizer; leave out the optimizer's file")
+            if checkpoint.optimizer.kind == UNNAMED:
+                raise RecordError(
+                    "its optimizer is from torch.save, which names neither its kind nor its parameters; "
+                    "give it to record.load with a model and an optimizer, and then use record.burn.save"
+                )
             states = states_to_burn(checkpoint.optimizer, pairing, params(document.item))
             beside = Destination.of(self.optimizer_destination, destination.version, destination.precision)
             documents[self.optimizer_destination] = states_document(states, beside)
@@ -181,7 +196,7 @@ class _Conversion:
     def write(self, checkpoint: Checkpoint, plain: bool) -> None:
         precision = self.precision or PrecisionSettings
         if self.destination.suffix.lower() in _PYTORCH:
-            write_pytorch(self.destination, _weights(checkpoint, precision))
+            write_pytorch(self.destination, _weights(checkpoint, precision, with_extra_state=True))
         elif plain:
             write_safetensors(self.destination, _weights(checkpoint, precision))
         else:
@@ -220,11 +235,13 @@ def _with_batch_counts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors | {key: count for key, count in counts.items() if key not in tensors}
 
 
-def _weights(checkpoint: Checkpoint, precision: Precision, also: str = "") -> dict[str, Tensor]:
+def _weights(
+    checkpoint: Checkpoint, precision: Precision, also: str = "", with_extra_state: bool = False
+) -> dict[str, Any]:
     if checkpoint.model is None:
         raise RecordError("it holds no model, and the destination could hold nothing else")
     if lost := [
         name for name, section in vars(checkpoint).items() if section is not None and name not in ("model", also)
     ]:
         warn(f"the destination holds the model's tensors alone, which leaves out: {listed(lost)}")
-    return stored_tensors(checkpoint.model, precision)
+    return stored_tensors(checkpoint.model, precision, with_extra_state=with_extra_state)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fuseline.record.checkpoint import OptimizerState, join
+from fuseline.record.checkpoint import UNNAMED, OptimizerState, join
 from fuseline.record.mismatches import Mismatches
 from fuseline.record.names import Names, Rename, kind_of, parameter_names, parameters_of, renamed
 from fuseline.record.precision import Role
@@ -20,6 +20,20 @@ _NEEDED = {
     "Adam": {"amsgrad": "max_exp_avg_sq"},
     "AdamW": {"amsgrad": "max_exp_avg_sq"},
     "RMSprop": {"centered": "grad_avg", "momentum": "momentum_buffer"},
+}
+# The first of these hyperparameters that an optimizer has tells which of PyTorch's it is.
+_MARKS = {
+    "amsgrad": "Adam",
+    "ns_steps": "Muon",
+    "nesterov": "SGD",
+    "centered": "RMSprop",
+    "lr_decay": "Adagrad",
+    "rho": "Adadelta",
+    "momentum_decay": "NAdam",
+    "lambd": "ASGD",
+    "etas": "Rprop",
+    "history_size": "LBFGS",
+    "beta2_decay": "Adafactor",
 }
 
 
@@ -35,8 +49,11 @@ def restore_optimizer(
     """With `ordered`, groups must also be in the file's order, by which a scheduler knows them."""
     aliases, kind = parameter_names(optimizer, names), kind_of(optimizer)
     has_hyperparameters = any(len(group) > 1 for group in saved.groups)
-    if kind != saved.kind and (has_hyperparameters or {kind, saved.kind} != _SAME_STATE):
-        found.add("of another kind", [f"the optimizer (the file has {saved.kind}, you gave {kind})"])
+    theirs, ours = (
+        _apparent_kinds(saved.groups, optimizer.param_groups) if saved.kind == UNNAMED else (saved.kind, kind)
+    )
+    if ours != theirs and (has_hyperparameters or {ours, theirs} != _SAME_STATE):
+        found.add("of another kind", [f"the optimizer (the file has {theirs}, you gave {kind})"])
         return
     group_of = {name: number for number, group in enumerate(saved.groups) for name in group["params"]}
     matches = iter(_match([member for group in aliases for member in group], list(group_of), rename, found))
@@ -70,6 +87,19 @@ def restore_optimizer(
         optimizer.load_state_dict({"state": states, "param_groups": groups})
     for parameter, key, tensor in own_dtypes:
         optimizer.state[parameter][key] = tensor
+
+
+def _apparent_kinds(saved: list[dict[str, Any]], live: list[dict[str, Any]]) -> tuple[str, str]:
+    """Both sides by their hyperparameters, so that any optimizer matches its own state dict."""
+    sides = [groups[0] if groups else {} for groups in (saved, live)]
+    # Before PyTorch 2.6, nothing in a state dict told AdamW from Adam.
+    tells_decay = all("decoupled_weight_decay" in group for group in sides)
+
+    def kind(group: dict[str, Any]) -> str:
+        marked = next((_MARKS[key] for key in _MARKS if key in group), "another")
+        return "AdamW" if marked == "Adam" and tells_decay and group["decoupled_weight_decay"] is True else marked
+
+    return kind(sides[0]), kind(sides[1])
 
 
 def _match(aliases: list[list[str]], saved: list[str], rename: Rename, found: Mismatches) -> list[str | None]:

@@ -15,8 +15,8 @@ from fuseline.record.container import NAMESPACE, Container
 from fuseline.record.errors import about
 from fuseline.record.formats import PYTORCH_LAYOUTS, Format, PathLike, format_of_file
 from fuseline.record.native import FORMAT_VERSION, WRITER_KEY, read_checkpoint
+from fuseline.record.pytorch_files import read_entries
 from fuseline.record.structure import detached
-from fuseline.record.weights import read_pytorch
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ def view(path: Path, schema: SchemaLike | None = None, version: str | None = Non
         if format not in PYTORCH_LAYOUTS:
             return _view_document(read_document(path, node, version))
         if format is Format.PYTORCH:
-            entries, _ = read_pytorch(path)
+            entries = read_entries(path)
             tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
             return Contents(format.value, None, tensors, {k: v for k, v in entries.items() if k not in tensors})
         return _view_container(Container(path))

@@ -5,12 +5,14 @@ A record holds live tensors. Its item has the same fields, with the tensors on t
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fuseline.record.errors import RecordError, listed
+from fuseline.record.formats import PathLike
 from fuseline.record.precision import Precision, Role, check_precision, check_range, restore, store, stored_dtype
 
 Item = TypeVar("Item")
@@ -70,6 +72,42 @@ class Record(Generic[Item]):
         return record
 
 
+class StoredItem:
+    """An item that can be a file of its own."""
+
+    def save(self, path: PathLike, *, version: str | None = None) -> None:
+        """Writes it with its tensors' dtypes: for Burn if the ending is one of Burn's, and else in our format.
+
+        Args:
+            path: the file to write.
+            version: the release of Burn to write for. By default, the last that reads the format.
+        """
+        # Files are made of records, so their modules cannot be imported before this one is complete.
+        from fuseline.record.items import save_item
+
+        save_item(self, Path(path), version)
+
+    @classmethod
+    def load(cls, path: PathLike, *, version: str | None = None) -> Self:
+        """Reads a file that holds one such item, from `save` or from Burn.
+
+        Args:
+            path: the file to read.
+            version: the release of Burn whose layout it has, if it claims another.
+
+        Raises:
+            RecordError: if the file is damaged or holds something else.
+        """
+        from fuseline.record.items import load_item
+
+        return load_item(cls, Path(path), version)
+
+
+def record_of(item: Any) -> Record[Any]:
+    """The record that shares an item's tensors."""
+    return next(record for record in _RECORDS if isinstance(item, record.item_type)).from_item(item, share=True)
+
+
 def _rebuilt(source: Any, target: type, convert: Callable[[str, Any], Any]) -> Any:
     return target(**{field.name: convert(field.name, getattr(source, field.name)) for field in fields(source)})
 
@@ -112,7 +150,7 @@ class _BatchNormFields:
 
 
 @dataclass(eq=False)
-class BatchNormRecordItem(_BatchNormFields):
+class BatchNormRecordItem(_BatchNormFields, StoredItem):
     """A `BatchNormRecord` as it is stored."""
 
 
@@ -203,7 +241,7 @@ class _MomentumFields:
 
 
 @dataclass(eq=False)
-class AdaptiveMomentumStateItem(_MomentumFields):
+class AdaptiveMomentumStateItem(_MomentumFields, StoredItem):
     """An `AdaptiveMomentumState` as it is stored."""
 
 
@@ -226,7 +264,7 @@ ADAM_KEYS = {"moment_1": "exp_avg", "moment_2": "exp_avg_sq", "max_moment_2": "m
 
 
 @dataclass(eq=False)
-class AdamStateItem:
+class AdamStateItem(StoredItem):
     """An `AdamState` as it is stored."""
 
     momentum: AdaptiveMomentumStateItem

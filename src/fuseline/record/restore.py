@@ -7,20 +7,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from fuseline.frontends.pytorch.torch_internals import EXTRA_STATE, VERSIONS
 from fuseline.record.capture import capture_scheduler
-from fuseline.record.checkpoint import Checkpoint, ModelState, SchedulerState, join
+from fuseline.record.checkpoint import UNNAMED, Checkpoint, ModelState, SchedulerState, join
 from fuseline.record.container import Container
-from fuseline.record.errors import RecordError, brief
+from fuseline.record.errors import RecordError, brief, listed
 from fuseline.record.mismatches import Mismatches
 from fuseline.record.names import Names, Rename, renamed, renamer
 from fuseline.record.optimizers import restore_optimizer
 from fuseline.record.randomness import generator_states, set_generator_states
 from fuseline.record.records import BatchNormRecord, is_batch_norm
 from fuseline.record.structure import detached
+from fuseline.record.ties import covered
 from fuseline.record.transaction import Transaction, transaction
+
+_PASSING_KEYS = ("verbose", "default_min_lr", "mode_worse")
+"""What schedulers have in only some of PyTorch's versions."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,10 @@ def _restore_model(
             raise _Misshapen(misshapen) from error
         raise
     changes.check()
-    found.add("missing", (key for key in map(names.stored, missing) if key not in skip))
+    # Some writers keep only one name of a tied tensor, which fills it under all.
+    tied = covered({key: live.get(key) for key in missing}, (live.get(key) for key in state))
+    unfilled = (key for key in missing if key not in tied)
+    found.add("missing", (key for key in map(names.stored, unfilled) if key not in skip))
     found.add("unexpected", map(names.stored, unexpected))
     norms = {path: entry for path, entry in saved.entries.items() if isinstance(entry, BatchNormRecord)}
     for path, norm in _by_module(norms, rename).items():
@@ -147,9 +154,20 @@ def _reset_extra_state(module: nn.Module, state: Any) -> None:
 
 def _restore_scheduler(saved: SchedulerState, scheduler: Any, changes: Transaction, found: Mismatches) -> None:
     live = capture_scheduler(scheduler)
-    if saved.kind != live.kind:
+    if saved.kind == UNNAMED and (differing := _differing_keys(saved.state, live.state, scheduler)):
+        found.add("of another kind", [f"the scheduler (the file's and your {live.kind} differ in {listed(differing)})"])
+        return
+    if saved.kind not in (UNNAMED, live.kind):
         found.add("of another kind", [f"the scheduler (the file has {saved.kind}, you gave {live.kind})"])
         return
     changes.undo.callback(scheduler.load_state_dict, detached(live.state))
     changes.guard_attributes(scheduler)
     scheduler.load_state_dict(detached(saved.state))
+
+
+def _differing_keys(saved: dict[str, Any], live: dict[str, Any], scheduler: Any) -> list[str]:
+    """All that tells schedulers apart in a file that does not name them."""
+    # Others' schedulers may gain attributes as they run.
+    is_pytorchs = type(scheduler).__module__ == lr_scheduler.__name__
+    keys = map(str, live.keys() ^ saved.keys() if is_pytorchs else live.keys() - saved.keys())
+    return sorted(key for key in keys if not key.startswith("_") and key not in _PASSING_KEYS)

@@ -1,5 +1,6 @@
 """`save` and `load`."""
 
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,18 +8,21 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from fuseline.record.burn.destinations import ending_of
 from fuseline.record.capture import capture_model, capture_optimizer, capture_scheduler
 from fuseline.record.checkpoint import Checkpoint, model_from_tensors
 from fuseline.record.container import Container
-from fuseline.record.errors import RecordError, about
+from fuseline.record.errors import RecordError, about, warn
 from fuseline.record.formats import Format, PathLike, format_of_file
 from fuseline.record.names import Rename, has_global_tensors
 from fuseline.record.native import read_checkpoint, write_checkpoint
 from fuseline.record.precision import Precision, PrecisionSettings, check_precision
+from fuseline.record.pytorch_files import read_pytorch
 from fuseline.record.randomness import generator_states
 from fuseline.record.restore import Targets, restore
 from fuseline.record.structure import detached
-from fuseline.record.weights import read_pytorch, weights_among
+
+_PYTORCH_ENDINGS = (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar", ".pkl", ".bin")
 
 
 def save(
@@ -36,7 +40,8 @@ def save(
     With a global model, every rank must call it, and rank 0 writes.
 
     Args:
-        path: the file to write, usually ending in `.safetensors`. Its folder is made if need be.
+        path: the file to write, usually ending in `.safetensors`. An ending of PyTorch's or Burn's is warned of.
+            Its folder is made if need be.
         model: any module. Wrappers from `torch.compile` and `DistributedDataParallel` leave no trace.
         optimizer: any optimizer. Its state is stored under the names of the model's parameters.
         scheduler: anything with `state_dict` and `load_state_dict`.
@@ -67,6 +72,21 @@ def save(
             ranks.write_on_first_rank(checkpoint, write)
         else:
             write(checkpoint)
+    # Afterwards, so that a run which turns warnings into errors still has its checkpoint.
+    _warn_of_misleading_name(path)
+
+
+def _warn_of_misleading_name(path: Path) -> None:
+    if path.name.lower().endswith(_PYTORCH_ENDINGS):
+        reader, way_out = "torch.load", "record.convert to a .pt file"
+    elif ending_of(path):
+        reader, way_out = "Burn", "record.burn.save"
+    else:
+        return
+    warn(
+        f"{path} is a safetensors file despite its ending, so record.load reads it and {reader} does not; "
+        f"name it .safetensors, and for {reader} use {way_out}"
+    )
 
 
 def load(
@@ -84,7 +104,8 @@ def load(
     Tensors keep their device, dtype and memory format. If anything fails, all objects are left as they were.
 
     Args:
-        path: a file from `save`, or a model's weights in plain safetensors or from `torch.save`.
+        path: a file from `save`, plain safetensors, or a file from `torch.save`. What that holds beside a model, an
+            optimizer and a scheduler is its `extra`. Nothing in a file is run.
         model: takes the tensors, its modules' extra state, and each batch norm's momentum and epsilon.
         optimizer: takes its state and its hyperparameters.
         scheduler: takes its state.
@@ -97,13 +118,15 @@ def load(
         RecordError: if the file is damaged or does not fit. The message lists all that does not.
     """
     path = Path(path)
+    given = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    read = partial(open_checkpoint, path, [section for section, target in given.items() if target is not None])
     with about(path):
         if has_global_tensors(model, optimizer):
             from fuseline.record import ranks
 
-            checkpoint, container = ranks.open_on_all_ranks(partial(open_checkpoint, path))
+            checkpoint, container = ranks.open_on_all_ranks(read)
         else:
-            checkpoint, container = open_checkpoint(path)
+            checkpoint, container = read()
         if rng is None:
             rng = optimizer is not None and checkpoint.rng is not None
         extra = {} if checkpoint.extra is None else detached(checkpoint.extra)
@@ -111,11 +134,11 @@ def load(
     return extra
 
 
-def open_checkpoint(path: Path) -> tuple[Checkpoint, Container | None]:
-    """Any file that has PyTorch's names and layouts."""
+def open_checkpoint(path: Path, wanted: Collection[str] = ()) -> tuple[Checkpoint, Container | None]:
+    """Any file that has PyTorch's names and layouts. `wanted` names the sections that will be loaded."""
     format = format_of_file(path)
     if format is Format.PYTORCH:
-        return Checkpoint(model_from_tensors(weights_among(*read_pytorch(path)))), None
+        return read_pytorch(path, wanted), None
     if format is not Format.SAFETENSORS:
         raise RecordError(f"it looks like a file of Burn's ({format}); use record.burn.load")
     container = Container(path)

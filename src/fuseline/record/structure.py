@@ -9,6 +9,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -20,24 +21,27 @@ from fuseline.record.checkpoint import join
 from fuseline.record.container import DTYPE_NAMES, DTYPES, Outline
 from fuseline.record.errors import RecordError, about, brief
 from fuseline.record.limits import Budget, is_count
-from fuseline.record.precision import Precision, Role, stored_dtype
+from fuseline.record.precision import Precision, PrecisionSettings, Role, stored_dtype
 from fuseline.record.records import (
     ADAM_KEYS,
     BATCH_NORM_KEYS,
     AdamState,
     AdamStateItem,
+    AdaptiveMomentumState,
     AdaptiveMomentumStateItem,
     BatchNormRecord,
     BatchNormRecordItem,
     Record,
+    StoredItem,
     TensorItem,
     TensorRecord,
     leaves,
+    record_of,
 )
 
 # Tensors keep PyTorch's names in the file, so that it is of use to any reader of safetensors.
 _TENSOR_NAMES = {"tensor": "", **BATCH_NORM_KEYS, **ADAM_KEYS}
-_RECORD_TAGS: dict[type, str] = {BatchNormRecord: "$batch_norm", AdamState: "$adam"}
+_RECORD_TAGS: dict[type, str] = {BatchNormRecord: "$batch_norm", AdamState: "$adam", AdaptiveMomentumState: "$momentum"}
 _COLLECTIONS: dict[str, type] = {"$size": torch.Size, "$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
@@ -48,13 +52,13 @@ class Encoder:
         self.outlines: dict[str, Outline] = {}
         self._precision = precision
         self._budget = Budget()
-        self._records: list[tuple[Record[Any], dict[str, str]]] = []
+        self._records: list[tuple[Record[Any], Precision, dict[str, str]]] = []
         self._names: dict[object, str] = {}
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Makes one record's item at a time."""
-        for record, names in self._records:
-            item = record.into_item(self._precision, share=True)
+        for record, precision, names in self._records:
+            item = record.into_item(precision, share=True)
             yield from ((names[field], value) for _, field, value in leaves(item) if field in names)
             del item
 
@@ -74,9 +78,12 @@ class Encoder:
             case float():
                 return value if math.isfinite(value) else {"$float": str(value)}
             case Tensor():
-                return self._record(TensorRecord(value, Role.EXACT), path, depth)
-            case TensorRecord() | BatchNormRecord() | AdamState():
-                return self._record(value, path, depth)
+                return self._record(TensorRecord(value, Role.EXACT), self._precision, path, depth)
+            case TensorRecord() | BatchNormRecord() | AdamState() | AdaptiveMomentumState():
+                return self._record(value, self._precision, path, depth)
+            case StoredItem():
+                # It has its precision already.
+                return {"$item": self._record(record_of(value), PrecisionSettings, path, depth)}
             case list():
                 return [inner(member, index) for index, member in enumerate(value)]
             case tuple() | set() | frozenset():
@@ -98,13 +105,13 @@ class Encoder:
             "turn it into numbers, strings, lists, dictionaries and tensors"
         )
 
-    def _record(self, record: Record[Any], path: str, depth: int) -> Any:
+    def _record(self, record: Record[Any], precision: Precision, path: str, depth: int) -> Any:
         fields: dict[str, Any] = {}
         to_write: dict[str, str] = {}
         for holder, field, value in leaves(record):
             if isinstance(value, Tensor):
                 name = join(path, _TENSOR_NAMES[field]).encode(errors="replace").decode()
-                dtype = stored_dtype(name, value, holder.role(field), self._precision)
+                dtype = stored_dtype(name, value, holder.role(field), precision)
                 if (identity := (_identity(value), dtype)) not in self._names:
                     # Keys with dots in them can spell the same path.
                     while name in self.outlines:
@@ -115,7 +122,7 @@ class Encoder:
             elif not isinstance(value, Role):
                 fields[field] = self.encode(value, join(path, field), depth)
         if to_write:
-            self._records.append((record, to_write))
+            self._records.append((record, precision, to_write))
         if isinstance(record, TensorRecord):
             return {f"${record.kind.value}": fields["tensor"]}
         return {_RECORD_TAGS[type(record)]: fields}
@@ -160,11 +167,13 @@ class Decoder:
                 if not isinstance(norm.epsilon, float) or not isinstance(norm.momentum, float | None):
                     raise TypeError("a batch norm's epsilon and momentum must be numbers")
                 return BatchNormRecord.from_item(norm, share=True)
-            case "$adam":
+            case "$adam" | "$momentum":
                 momentum = AdaptiveMomentumStateItem(**self._fields(content, ADAM_KEYS, inner))
                 if not is_count(momentum.time) or None in (content["moment_1"], content["moment_2"]):
                     raise TypeError("Adam's state must have a count and two moments")
-                return AdamState.from_item(AdamStateItem(momentum), share=True)
+                return record_of(AdamStateItem(momentum) if tag == "$adam" else momentum)
+            case "$item":
+                return inner(content).into_item(PrecisionSettings, share=True)
             case "$array" | "$scalar":
                 return self._as_array(content) if tag == "$array" else self._as_array(content).reshape(())[()]
             case "$dict" | "$counter":
@@ -198,6 +207,9 @@ def detached(value: Any) -> Any:
             if id(member) not in copies:
                 copies[id(member)] = member.clone() if isinstance(member, Tensor) else member.copy()
             return copies[id(member)]
+        if isinstance(member, Record | StoredItem):
+            holder: Any = member
+            return replace(holder, **detach(vars(holder)))
         if isinstance(member, dict):
             result = copy.copy(member)
             for key, inner in member.items():

@@ -1,49 +1,17 @@
 """Reads nnU-Net's checkpoints and other pickles as plain data. Nothing that a file names is imported or called."""
 
-import pickle
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
+from fuseline.pickles import Call, TorchFile, bytes_in, unpickle, view_of
 from fuseline.runtime.arrays import Array
 
-_STORAGES = {"FloatStorage": "<f4", "HalfStorage": "<f2", "DoubleStorage": "<f8", "BFloat16Storage": "<u2"}
-
-
-class Call:
-    """Stands in for any class or function, and only notes how it was called."""
-
-    name: str
-    arguments: tuple[Any, ...] = ()
-
-    def __init__(self, *arguments: Any, **_: Any) -> None:
-        self.arguments = arguments
-
-    def _ignore(self, *_: Any) -> None:
-        pass
-
-    __setstate__ = __setitem__ = append = extend = add = _ignore
-
-
-class _Dictionary(dict[Any, Any]):
-    def __setstate__(self, _: object) -> None:
-        """A state dict has attributes, of which none matters here."""
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # New classes each time, as a pickle can set attributes on whatever it is handed.
-        return type(
-            "Call", (_Dictionary if (module, name) == ("collections", "OrderedDict") else Call,), {"name": name}
-        )
-
-    def persistent_load(self, identity: Any) -> Any:
-        return identity
+_DTYPES = {"float32": "f4", "float16": "f2", "float64": "f8", "bfloat16": "u2"}
 
 
 class Checkpoint(NamedTuple):
@@ -56,31 +24,32 @@ class Checkpoint(NamedTuple):
 
 def read_pickle(path: Path) -> Any:
     with path.open("rb") as file, _understanding(path, "pickle"):
-        return _unpickle(file)
+        return unpickle(file)
 
 
 def integer(number: Any) -> int:
     """One of Python's, or one of NumPy's as it is pickled."""
     if isinstance(number, Call) and number.name == "scalar":
-        return int.from_bytes(number.arguments[1], "little")
+        return int.from_bytes(bytes_in(number.arguments[1]), "little")
     return int(number)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    with path.open("rb") as file, _understanding(path, "nnU-Net v2 checkpoint"), zipfile.ZipFile(file) as archive:
-        root = archive.namelist()[0].partition("/")[0]
-        content = _unpickle(archive.open(f"{root}/data.pkl"))
+    with path.open("rb") as file, _understanding(path, "nnU-Net v2 checkpoint"):
+        saved = TorchFile(file)
+        content = _entries(saved.content())
         weights = {
-            name: _tensor(archive, root, tensor)
-            for name, tensor in _without_wrappers(content["network_weights"]).items()
+            name: _tensor(saved, tensor)
+            for name, tensor in _without_wrappers(_entries(content["network_weights"])).items()
             if not _is_needless(name)
         }
         axes = tuple(sorted(set(map(integer, content.get("inference_allowed_mirroring_axes") or ()))))
-        return Checkpoint(str(content["init_args"]["configuration"]), str(content["trainer_name"]), axes, weights)
+        configuration = _entries(content["init_args"])["configuration"]
+        return Checkpoint(str(configuration), str(content["trainer_name"]), axes, weights)
 
 
-def _unpickle(file: IO[bytes]) -> Any:
-    return _Unpickler(file).load()
+def _entries(dictionary: Any) -> Any:
+    return dictionary.entries if isinstance(dictionary, Call) else dictionary
 
 
 @contextmanager
@@ -100,17 +69,15 @@ def _is_needless(name: str) -> bool:
     return ".all_modules." in name or name.startswith("decoder.encoder.") or name.endswith(".num_batches_tracked")
 
 
-def _tensor(archive: zipfile.ZipFile, root: str, tensor: Call) -> Array:
-    if tensor.name == "_rebuild_parameter":
-        tensor = tensor.arguments[0]
-    (_, kind, key, _, _), offset, shape, strides, *_ = tensor.arguments
-    if kind.name not in _STORAGES:
-        raise ValueError(f"a weight is a {kind.name}")
-    dtype, content = numpy.dtype(_STORAGES[kind.name]), archive.read(f"{root}/data/{key}")
-    if prod(shape) * dtype.itemsize > len(content):
+def _tensor(saved: TorchFile, tensor: Call) -> Array:
+    if (view := view_of(tensor)) is None or view.dtype not in _DTYPES:
+        raise ValueError(f"a weight is {view.dtype if view else tensor.name}")
+    dtype, content = numpy.dtype(_DTYPES[view.dtype]), saved.storage(view.storage)
+    if prod(view.shape) * dtype.itemsize > len(content):
         raise ValueError("a weight is larger than its data")
+    dtype, strides = dtype.newbyteorder(">" if saved.is_big_endian else "<"), [s * dtype.itemsize for s in view.strides]
     # NumPy checks that this lies within the bytes.
-    stored: Array = numpy.ndarray(shape, dtype, content, offset * dtype.itemsize, [s * dtype.itemsize for s in strides])
-    if kind.name == "BFloat16Storage":
+    stored: Array = numpy.ndarray(view.shape, dtype, content, view.offset * dtype.itemsize, strides)
+    if view.dtype == "bfloat16":
         stored = (stored.astype(numpy.uint32) << 16).view(numpy.float32)
     return numpy.asarray(stored, numpy.float32, order="C")
