@@ -88,6 +88,9 @@ class _Unpickler(pickle.Unpickler):
             # Python clears memory for all objects up to this number, so five bytes could take 64 GB.
             if opcode.name.endswith("PUT") and int(number or 0) > count:
                 raise ValueError(f"object {number} comes before most others")
+            # These skip `find_class`, and take real functions from a cache that the whole process shares.
+            if opcode.name.startswith("EXT"):
+                raise ValueError(f"it names a class or a function by the code {number}")
         file.seek(start)
         return self.load()
 

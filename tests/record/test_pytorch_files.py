@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import copyreg
 import enum
 import os
 import pickle
@@ -28,6 +29,7 @@ WAYS_TO_SAVE = {
     "zip": torch.save,
     "protocol 5": partial(torch.save, pickle_protocol=5),
     "before 1.6": partial(torch.save, _use_new_zipfile_serialization=False),
+    "before 1.6, protocol 4": partial(torch.save, _use_new_zipfile_serialization=False, pickle_protocol=4),
 }
 STEP = partial(lr_scheduler.StepLR, step_size=2)
 
@@ -139,7 +141,7 @@ def test_a_layer_that_is_shared_many_times_does_not_count_as_unpacking(path):
 def test_tensors_of_every_kind_are_read_as_pytorch_reads_them(path, assert_identical, way):
     x, z = torch.randn(3, 4, 5), torch.randn(3, dtype=torch.complex64)
     names = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float64", "complex128"]
-    names += [] if way == "before 1.6" else ["uint16", "float8_e5m2"]
+    names += [] if way.startswith("before 1.6") else ["uint16", "float8_e5m2"]
     tensors = {name: (9 * x.abs()).to(getattr(torch, name)) for name in names} | {
         "turned": x.permute(2, 0, 1),
         "part": x[1:, ::2, 3],
@@ -217,6 +219,22 @@ def test_other_objects_are_left_out_and_nothing_is_run(path, tmp_path):
     assert torch.equal(other.weight, model.weight) and not (tmp_path / "ran").exists()
 
 
+def test_a_function_that_the_process_has_a_code_for_is_not_run_either(path, tmp_path):
+    class Runs:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    copyreg.add_extension(*(entry := (os.mkdir.__module__, "mkdir", 240)))
+    try:
+        pickle.loads(pickle.dumps(os.mkdir))
+        torch.save({"weight": torch.ones(1), "run": Runs()}, path)
+        with pytest.raises(record.RecordError, match="by the code 240"):
+            record.load(path)
+    finally:
+        copyreg.remove_extension(*entry)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_what_is_asked_for_must_be_whole(path, new_run):
     run = new_run(scheduler=STEP).train(1)
     before, good = run.snapshot(), run.snapshot()
@@ -229,6 +247,8 @@ def test_what_is_asked_for_must_be_whole(path, new_run):
         (good | {"optimizer": good["optimizer"] | {"slow_state": {}}}, "an optimizer with a layout of its own"),
         (good | {"scheduler": good["scheduler"] | {"gamma": Mode.FAST}}, "its scheduler has .*gamma"),
         (good | {"second": good["optimizer"]}, "2 optimizers, under optimizer, second; leave out optimizer="),
+        (good | {"optimizer": run.optimizer}, r"its optimizer has .* optimizer \(a pickled torch.optim"),
+        (good | {"scheduler": run.parts["scheduler"]}, r"its scheduler has .*StepLR"),
         (good | {"optimizer": {}}, "holds no optimizer"),
         (good | {"mask": torch.ones(2).to_sparse()}, "mask is sparse"),
         ([torch.ones(1)], "it holds a list"),
@@ -237,6 +257,21 @@ def test_what_is_asked_for_must_be_whole(path, new_run):
         with pytest.raises(record.RecordError, match=message):
             record.load(path, **run.parts)
     run.assert_is(before)
+
+
+def test_what_only_its_name_marks_as_a_scheduler_is_extra_unless_one_is_loaded(path):
+    class Warmup:
+        steps = 0
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    torch.save({"weight": torch.ones(1), "scheduler": {"steps": 5}}, path)
+    assert record.load(path) == {"scheduler": {"steps": 5}}
+    assert record.load(path, scheduler=(warmup := Warmup())) == {} and warmup.steps == 5
 
 
 def test_several_optimizers_come_back_in_extra(path, new_run, assert_identical):

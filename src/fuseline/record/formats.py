@@ -1,6 +1,7 @@
 """Tells files apart by their content."""
 
 import os
+import pickle
 from enum import StrEnum
 from pathlib import Path
 
@@ -24,8 +25,10 @@ PYTORCH_LAYOUTS = (Format.FUSELINE, Format.SAFETENSORS, Format.PYTORCH)
 """The formats whose tensors have PyTorch's names and layouts."""
 
 BURNPACK_MAGIC = b"NRUB"
+_PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C
+"""Pickled at the start of a file from `torch.save` that is no zip archive."""
 _BEGINNINGS = {
-    Format.PYTORCH: (b"PK\x03\x04", b"\x80\x02\x8a\x0a"),
+    Format.PYTORCH: (b"PK\x03\x04", *(pickle.dumps(_PYTORCH_MAGIC, protocol) for protocol in (2, 3, 4, 5))),
     Format.GZIP: (b"\x1f\x8b\x08",),
     Format.BURNPACK: (BURNPACK_MAGIC,),
     Format.MESSAGEPACK: tuple(size + key for size in (b"\x82", b"\x83") for key in (b"\xa8metadata", b"\xa4item")),

@@ -27,7 +27,7 @@ _SCHEMAS: dict[type, Node] = {
     AdamStateItem: Struct({"momentum": _MOMENTUM}),
 }
 _NORM_TENSORS = ("gamma", "beta", "running_mean", "running_var")
-_NORM_DEFAULTS = {"momentum": 0.1, "epsilon": 1e-5}
+_NORM_DEFAULTS: dict[str, Any] = {"momentum": 0.1, "epsilon": 1e-5}
 """Burn's and PyTorch's."""
 
 
@@ -79,7 +79,7 @@ def _tree(item: Any) -> dict[str, Any]:
 def _from_tree(kind: type[Item], tree: dict[str, Any]) -> Item:
     if issubclass(kind, BatchNormRecordItem):
         tensors = {name: tree[name].tensor for name in _NORM_TENSORS}
-        return kind(**tensors | _NORM_DEFAULTS)
+        return kind(**tensors, **_NORM_DEFAULTS)
     if issubclass(kind, AdamStateItem):
         return kind(AdaptiveMomentumStateItem(**tree["momentum"]))
     return kind(**tree)

@@ -57,10 +57,13 @@ def read_pytorch(path: Path, wanted: Collection[str]) -> Checkpoint:
         taken |= {*entries}
     for section, found, state_of in (("optimizer", optimizers, _optimizer), ("scheduler", schedulers, _scheduler)):
         if section in wanted:
-            _require_readable(section, found)
+            # One that was pickled whole can be told only by the name that it is under.
+            _require_readable(section, found or {(key,): content[key] for key in content if section in str(key)})
         if len(found) == 1 and not _unread_in(found) and (state := state_of(*found.values())):
             setattr(checkpoint, section, state)
-            taken |= {*found}
+            # What only its name marks as a scheduler may be a script's settings, which must not vanish.
+            if section in wanted or section == "optimizer" or _is_scheduler(*found.values()):
+                taken |= {*found}
         elif found and section in wanted:
             what = f"{len(found)} {section}s" if len(found) > 1 else f"an {section} with a layout of its own"
             raise RecordError(
@@ -80,9 +83,7 @@ def make_storable(checkpoint: Checkpoint) -> None:
             return _mapped(vars(member), plain)
         if isinstance(member, numpy.ndarray) and member.dtype.kind in "SU":
             return member.tolist()
-        if isinstance(member, complex):
-            return numpy.complex128(member)
-        return str(member) if isinstance(member, torch.device | numpy.dtype) else member
+        return str(member) if isinstance(member, torch.device | numpy.dtype | complex) else member
 
     checkpoint.extra = _mapped(checkpoint.extra, plain)
     for section in filter(None, (checkpoint.model, checkpoint.optimizer, checkpoint.scheduler)):
@@ -164,9 +165,13 @@ def _optimizer(saved: dict[str, Any]) -> OptimizerState | None:
     return optimizer
 
 
+def _is_scheduler(value: Any) -> bool:
+    return isinstance(value, dict) and bool(_SCHEDULER_KEYS & value.keys())
+
+
 def _schedulers(content: dict[Any, Any]) -> dict[Place, Any]:
     """PyTorch's by their keys, and others by the name that they are under."""
-    found = _nearest(content, lambda value: isinstance(value, dict) and bool(_SCHEDULER_KEYS & value.keys()))
+    found = _nearest(content, _is_scheduler)
     for key in () if found else ("scheduler", "lr_scheduler", "scheduler_state_dict", "lr_schedulers"):
         found |= _find(content.get(key), lambda value: isinstance(value, dict), (key,))
     return found
