@@ -31,8 +31,13 @@ def pyc_model():
     )
 
 
-def pyc_loss(model, x, attributes, birds):
-    """Its fastest form: asked by plates' names, with PyTorch's own losses and none of its checks of labels."""
+def pyc_loss(model, loss, x, labels):
+    """As its own training step has it, less the logging and the metrics."""
+    return loss(model(query=["concepts", "tasks"], input=x), labels)
+
+
+def bare_loss(model, x, attributes, birds):
+    """PyC's fastest form, which takes the logits by their places and so knows no names or missing labels."""
     logits = model(query=["concepts", "tasks"], input=x).logits.tensor
     of_concepts = functional.binary_cross_entropy_with_logits(logits[:, : len(NAMES)], attributes.float())
     return of_concepts + functional.cross_entropy(logits[:, len(NAMES) :], birds)
@@ -58,13 +63,18 @@ def compare(rows, rounds):
     for ours, their in zip(*layers, strict=True):
         their.load_state_dict(ours.state_dict())
     by_name = {**dict(zip(NAMES, attributes.T, strict=True)), "bird": birds}
+    by_type = torch_concepts.nn.ConceptLoss(binary=nn.BCEWithLogitsLoss(), categorical=nn.CrossEntropyLoss())
+    columns = theirs.concept_annotations.to_concept_space()
+    annotated = torch_concepts.AnnotatedTensor(torch.column_stack([attributes, birds]), columns)
     losses = {
         "Fuseline, a plate": (plated, partial(plated.loss, x, {"attributes": attributes, "bird": birds})),
         "Fuseline, a plate, labels by name": (plated, partial(plated.loss, x, by_name)),
         "Fuseline, a layer each": (apart, partial(apart.loss, x, by_name)),
-        "PyC": (theirs, partial(pyc_loss, theirs, x, attributes, birds)),
+        "PyC": (theirs, partial(pyc_loss, theirs, by_type, x, annotated)),
+        "PyC, with PyTorch's losses": (theirs, partial(bare_loss, theirs, x, attributes, birds)),
     }
-    torch.testing.assert_close(losses["Fuseline, a plate"][1](), losses["PyC"][1]())
+    for name in ("PyC", "PyC, with PyTorch's losses"):
+        torch.testing.assert_close(losses["Fuseline, a plate"][1](), losses[name][1]())
     medians = race({name: stepping(*each) for name, each in losses.items()}, range(rounds))
     print(f"{rows} rows")
     for name, seconds in medians.items():

@@ -21,6 +21,8 @@ COMPILES = re.compile(r"\.(compile|explain|verify)\(|FusedBatchNorm")
 def test_the_examples_run_and_those_that_compile_run_our_kernels(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(EXAMPLE.findall(page.read_text("utf-8")))
+    for table in re.findall(r"```csv\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        Path("labels.csv").write_text(table, "utf-8")
     if "monai" in program:
         import_monai()
     if "from_nnunet" in program:

@@ -119,6 +119,7 @@ def test_another_encoding_is_refused_with_its_line(tmp_path):
 NAMES = st.lists(st.text("ab é,;(){}|/*[]", min_size=1, max_size=5), min_size=3, max_size=3, unique=True)
 
 
+@pytest.mark.filterwarnings("ignore:pgmpy or pyAgrum cannot read")
 @given(NAMES, NAMES)
 def test_any_names_survive_writing(tmp_path_factory, names, states):
     tables = [Table(torch.rand((3,) * (count + 1), dtype=torch.float64).mul(30).softmax(-1)) for count in range(3)]
@@ -128,6 +129,7 @@ def test_any_names_survive_writing(tmp_path_factory, names, states):
     assert_same(read_bif(path), network, rtol=1e-13, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:pgmpy or pyAgrum cannot read")
 def test_a_real_network_is_written_as_it_was_read(networks, tmp_path):
     network = read_bif(networks / "child.bif")
     write_bif(network, tmp_path / "child.bif")

@@ -154,6 +154,11 @@ def test_a_model_is_one_graph_to_the_tracer(kind):
     assert_close(dict(torch.compile(model, backend="eager", fullgraph=True)(x)), dict(model(x)))
 
 
+def test_so_is_one_with_a_plate():
+    model, x = concepts.ConceptBottleneck(nn.Identity(), 2, concepts.Plate("both", NAMES), "task"), torch.randn(3, 2)
+    assert_close(dict(torch.compile(model, backend="eager", fullgraph=True)(x)), dict(model(x)))
+
+
 def test_a_compiled_backbone_runs_our_kernels():
     backbone = nn.Sequential(nn.Conv1d(2, 8, 3), nn.ReLU(), nn.Flatten())
     model, x = concepts.ConceptBottleneck(backbone, 32, NAMES, "both"), torch.randn(4, 2, 6)

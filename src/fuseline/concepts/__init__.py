@@ -17,8 +17,12 @@ from fuseline.concepts.engines.belief import BeliefPropagationInference
 from fuseline.concepts.engines.exact import ExactInference
 from fuseline.concepts.engines.forward import ForwardInference
 from fuseline.concepts.engines.sampling import AncestralInference, ImportanceInference, RejectionInference
+from fuseline.concepts.engines.temperature import Annealing
+from fuseline.concepts.engines.variational import VariationalInference
+from fuseline.concepts.fitting import fit_tables
 from fuseline.concepts.interventions import intervene
 from fuseline.concepts.metrics import completeness, score
+from fuseline.concepts.models.autoencoders import ConceptBottleneckVAE, ConditionalVAE
 from fuseline.concepts.models.base import ConceptModel
 from fuseline.concepts.models.bottleneck import ConceptBottleneck
 from fuseline.concepts.models.deep_reasoner import DeepConceptReasoner
@@ -27,13 +31,20 @@ from fuseline.concepts.models.graph import CausalBottleneck, GraphBottleneck
 from fuseline.concepts.models.memory_reasoner import ConceptMemoryReasoner
 from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node, Potential
+from fuseline.concepts.pgmpy_models import from_pgmpy, to_pgmpy
 from fuseline.concepts.plates import Plate
 from fuseline.concepts.question import Question
 from fuseline.concepts.rebuilding import rebuild
+from fuseline.concepts.selection import abstain
+from fuseline.concepts.structure.comparison import equivalence_class, graph_distance
+from fuseline.concepts.structure.learning import learn_graph
+from fuseline.concepts.table_variables import variables_from_table
 from fuseline.concepts.variables import Binary, Categorical, Continuous, Embedding, MultivariateNormal, Ordinal
+from fuseline.concepts.whitening.layer import ConceptWhitening
 
 __all__ = [
     "AncestralInference",
+    "Annealing",
     "Answer",
     "BaseInference",
     "BeliefPropagationInference",
@@ -41,11 +52,14 @@ __all__ = [
     "Categorical",
     "CausalBottleneck",
     "ConceptBottleneck",
+    "ConceptBottleneckVAE",
     "ConceptEmbeddingModel",
     "ConceptMemoryReasoner",
     "ConceptModel",
     "ConceptVector",
+    "ConceptWhitening",
     "Conditional",
+    "ConditionalVAE",
     "Continuous",
     "DeepConceptReasoner",
     "Embedding",
@@ -64,14 +78,23 @@ __all__ = [
     "Question",
     "RejectionInference",
     "Table",
+    "VariationalInference",
+    "abstain",
     "causal_effect",
     "completeness",
     "counterfactual",
+    "equivalence_class",
     "expected_information",
+    "fit_tables",
+    "from_pgmpy",
+    "graph_distance",
     "intervene",
     "intervention_curve",
+    "learn_graph",
     "read_bif",
     "rebuild",
     "score",
+    "to_pgmpy",
+    "variables_from_table",
     "write_bif",
 ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.evidence import UNSEEN, Value, read_value
+from fuseline.concepts.given import States
 from fuseline.concepts.network import Network
 
 LARGEST_KEY = 2**62
@@ -60,6 +61,8 @@ def distinct_rows(network: Network, values: Mapping[str, Value]) -> DistinctRows
 
 def _positions(network: Network, name: str, value: Value) -> Tensor:
     given = read_value(network.variables[name], value, torch.empty(0, device="cpu"))
+    if isinstance(given, States):
+        return torch.as_tensor(given.positions, device="cpu").view(-1)
     if (uncertain := given.present & ~given.certain).any():
         raise ValueError(
             f"fitting needs a state or a gap in each row, but row {int(uncertain.nonzero()[0])} of {name!r} is "

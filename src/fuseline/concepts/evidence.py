@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -19,6 +17,8 @@ from fuseline.concepts.frames import (
     numbers_of,
     numeric_array,
 )
+from fuseline.concepts.given import Given as Given
+from fuseline.concepts.given import States
 from fuseline.concepts.logarithms import tolerance
 from fuseline.concepts.names import unknown
 from fuseline.concepts.notices import warn
@@ -30,31 +30,6 @@ from fuseline.concepts.variables import Binary, Continuous, Discrete, Embedding,
 
 Value = str | float | Sequence[Any] | Mapping[str, float] | Tensor | Column | None
 Values = Mapping[str, Value] | Frame
-
-
-@dataclass(frozen=True)
-class Given:
-    """What was said about one variable. A single row stands for all rows."""
-
-    value: Tensor
-    """Rows first. A row that says nothing holds ones for a discrete variable, and zero for a continuous one."""
-    present: Tensor
-    """Which rows say something."""
-    everywhere: bool
-    """Whether all rows do."""
-    known: bool
-    """Whether all rows name one state or number."""
-    position: int | None = None
-    """That of the state, if one name was given for all rows. Indexing with it is faster than with a tensor."""
-
-    @property
-    def certain(self) -> Tensor:
-        """The rows that leave a discrete variable only one state."""
-        return self.present & ((self.value != 0).sum(-1) <= 1)
-
-    def over(self, other: Tensor, own: Tensor | None = None) -> Tensor:
-        """This value, or `own` in its place, in the rows that say something, and `other` in the rest."""
-        return torch.where(self.present.unsqueeze(-1), self.value if own is None else own, other)
 
 
 def as_values(values: object, variables: Mapping[str, Variable], argument: str) -> dict[str, Value]:
@@ -96,7 +71,7 @@ def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool 
     """Probabilities must add up to one, unless they are a likelihood. `like` has the dtype and device to use."""
     if isinstance(variable, Discrete):
         if isinstance(value, str) and value in variable.states:
-            return _named(variable.states.index(value), len(variable.states), like)
+            return States(variable.states.index(value), len(variable.states), like)
         return _discrete(variable, value, like, likelihood)
     if isinstance(variable, Continuous):
         return _continuous(variable, value, like)
@@ -113,17 +88,6 @@ def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool 
             raise ValueError(f"{variable.name!r} takes {variable.size} numbers a row, not {list(value.shape)}")
         value = value.reshape(value.shape[0], variable.size)
     return Given(value, like.new_ones(1, dtype=torch.bool), everywhere=True, known=True)
-
-
-@untraced
-def _named(position: int, count: int, like: Tensor) -> Given:
-    # A query of one row is mostly overhead, and NumPy makes small arrays with less of it.
-    row = numpy.zeros((1, count))
-    row[0, position] = 1
-    one_hot, present = torch.from_numpy(row), torch.from_numpy(numpy.array([True]))
-    if not like.is_cpu or like.dtype != torch.float64:
-        one_hot, present = one_hot.to(like), present.to(like.device)
-    return Given(one_hot, present, everywhere=True, known=True, position=position)
 
 
 @untraced
@@ -158,10 +122,7 @@ def _states(variable: Discrete, value: Tensor, like: Tensor) -> Given:
     lowest, highest = map(int, positions.aminmax()) if len(positions) else (0, 0)
     if lowest < UNSEEN or highest >= count:
         raise out_of_range(variable, lowest if lowest < UNSEEN else highest)
-    absent = positions == UNSEEN
-    # Rows last in memory, as in a factor.
-    allowed = (positions == torch.arange(count, device=like.device).unsqueeze(-1)) | absent
-    return Given(allowed.to(like.dtype).T, ~absent, everywhere=lowest >= 0, known=lowest >= 0)
+    return States(positions, count, like, everywhere=lowest >= 0)
 
 
 def _probabilities(variable: Discrete, value: Tensor, likelihood: bool) -> Given:

@@ -2,9 +2,11 @@
 
 import difflib
 import functools
+import itertools
 import math
 import numbers
 import re
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Protocol
@@ -128,14 +130,15 @@ def as_number(cell: Any) -> float:
 
 def distinct_cells(name: str, cells: Sequence[Any]) -> tuple[list[Any], NDArray[numpy.int64]]:
     """The cells that differ, and for each row the place of its own among them."""
+    places: dict[Any, int] = defaultdict(itertools.count().__next__)
     try:
-        places = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
+        rows = numpy.fromiter(map(places.__getitem__, cells), numpy.int64, len(cells))
     except TypeError:
         odd = next((cell for cell in cells if not isinstance(cell, Hashable)), cells[0])
         raise TypeError(
             f"{name!r} cannot take {odd!r}. Give one value for each row, or probabilities in a floating-point tensor"
         ) from None
-    return list(places), numpy.fromiter(map(places.__getitem__, cells), numpy.int64, len(cells))
+    return list(places), rows
 
 
 def cells_of(column: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-UNSEEN = -1
+from fuseline.concepts.state_columns import UNSEEN
 
 
 class Given:
@@ -56,13 +56,13 @@ class States(Given):
     """States by their positions. A loss and a small query need no more, so `value` is only made when it is read."""
 
     def __init__(self, positions: Tensor | int, count: int, like: Tensor, everywhere: bool = True) -> None:
-        self._parts, self._positions, self._count, self._like = None, positions, count, like
+        self._parts, self.positions, self._count, self._like = None, positions, count, like
         self.position, self.rows = (positions, 1) if isinstance(positions, int) else (None, positions.shape[0])
         self.everywhere = self.known = everywhere
 
     def _both(self) -> tuple[Tensor, Tensor]:
         if self._parts is None:
-            positions, like = self._positions, self._like
+            positions, like = self.positions, self._like
             if isinstance(positions, int):
                 one_hot = like.new_tensor([[state == positions for state in range(self._count)]])
                 self._parts = one_hot, like.new_ones(1, dtype=torch.bool)
@@ -74,13 +74,13 @@ class States(Given):
         return self._parts
 
     def expected(self, numbers: Tensor) -> Tensor:
-        if isinstance(self._positions, int) or self.rows != numbers.shape[0]:
+        if isinstance(self.positions, int) or self.rows != numbers.shape[0]:
             return super().expected(numbers)
         if self.everywhere:
-            return numbers.gather(-1, self._positions.unsqueeze(-1)).squeeze(-1)
-        chosen = numbers.gather(-1, self._positions.clamp(min=0).unsqueeze(-1)).squeeze(-1)
-        return chosen.masked_fill(self._positions == UNSEEN, 0)
+            return numbers.gather(-1, self.positions.unsqueeze(-1)).squeeze(-1)
+        chosen = numbers.gather(-1, self.positions.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+        return chosen.masked_fill(self.positions == UNSEEN, 0)
 
     def unflatten(self, shape: torch.Size) -> Given:
-        assert isinstance(self._positions, Tensor)
-        return States(self._positions.view(shape), self._count, self._like, self.everywhere)
+        assert isinstance(self.positions, Tensor)
+        return States(self.positions.view(shape), self._count, self._like, self.everywhere)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fuseline.concepts.evidence import Values, as_values, read_value
+from fuseline.concepts.evidence import Values, read_value
+from fuseline.concepts.members import member_values
 from fuseline.concepts.names import listing, require_distinct
-from fuseline.concepts.plate_values import by_member
-from fuseline.concepts.plates import Plate, members_of
+from fuseline.concepts.plates import members_of
 from fuseline.concepts.variables import Variable
 
 
@@ -20,10 +20,7 @@ def read_labels(variables: Sequence[Variable], labels: Values) -> list[tuple[Ten
     if isinstance(labels, Mapping):
         # Labels of other variables do no harm: a misspelt name leaves its variable without any, which is an error.
         labels = {name: value for name, value in labels.items() if name in by_name}
-    values = as_values(labels, by_name, "labels")
-    for plate in variables:
-        if isinstance(plate, Plate):
-            values = by_member(plate, values)
+    values = member_values(labels, by_name, "labels")
     like = torch.empty(0, dtype=torch.float64, device="cpu")
     read = {each.name: read_value(each, values[each.name], like) for each in members if each.name in values}
     if unlabelled := [each.name for each in members if each.name not in read or not read[each.name].present.any()]:

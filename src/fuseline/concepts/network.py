@@ -121,11 +121,10 @@ class Network(nn.Module):
     def members(self, names: Iterable[str]) -> tuple[str, ...]:
         """The names, with that of a plate replaced by its members'."""
         names, plates = tuple(names), self.plates
-        if self.variables.keys() >= set(names) and plates.keys().isdisjoint(names):
+        if not set(names).difference(self.variables) and not (plates and set(names).intersection(plates)):
             return names
-        return tuple(
-            each for name in names for each in (plates[name].names if name in plates else [self.variable(name).name])
-        )
+        listed = (plates[name].names if name in plates else [self.variable(name).name] for name in names)
+        return tuple(itertools.chain.from_iterable(listed))
 
     def variable(self, name: str) -> Variable:
         if name not in self.variables:

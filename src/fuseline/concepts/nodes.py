@@ -167,4 +167,4 @@ def _checked(output: object, size: int, values: list[Tensor], source: str) -> Te
         raise ValueError(
             f"{source} returned the shape {list(output.shape)}, but must return {size} numbers for each of {rows} rows"
         )
-    return output.reshape(rows, size)
+    return output if output.shape == (rows, size) else output.reshape(rows, size)

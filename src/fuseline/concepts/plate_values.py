@@ -40,8 +40,7 @@ def read_together(plate: Plate, values: Mapping[str, Value], like: Tensor) -> Gi
     # Read one by one, the same error will name the member and the row.
     with suppress(TypeError, ValueError):
         given = read_value(plate.kind, _plain(matrix.reshape(shape[0] * shape[1], *matrix.shape[2:])), like)
-        value = torch.unflatten(given.value, 0, shape)
-        return Given(value, given.present.view(shape), given.everywhere, given.known)
+        return given.unflatten(shape)
     return None
 
 

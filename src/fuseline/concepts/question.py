@@ -92,9 +92,10 @@ class Question:
             if not needed.isdisjoint(plate.names):
                 needed = needed.difference(plate.names) | {plate.name}
         self._parents: dict[str, tuple[str, ...]] = {}
+        parents_of = self.parents if self.whole or self.do else network.parents
         for name in network.order[::-1]:
             if name in needed:
-                parents = self._parents[name] = self.parents(name)
+                parents = self._parents[name] = parents_of(name)
                 needed.update(parents)
         self.order = tuple(self._parents)[::-1]
         for name in network.inputs:
@@ -111,7 +112,7 @@ class Question:
     def _count_rows(self) -> int:
         first, rows = None, 1
         for name, given in [*self.evidence.items(), *self.do.items(), *self.labels.items()]:
-            count = given.value.shape[0]
+            count = given.rows
             if count != 1 and first is None:
                 first, rows = name, count
             elif count not in (1, rows):
@@ -194,12 +195,15 @@ class Question:
         inputs = [values[name] for name in names]
         worlds = max([1, *(value.shape[0] for value in inputs)])
         rows = self.rows if any(value.shape[1] != 1 for value in inputs) else 1
-        flat = [value.expand(worlds, rows, *value.shape[2:]).flatten(0, 1) for value in inputs]
+        whole = (
+            each if each.shape[:2] == (worlds, rows) else each.expand(worlds, rows, *each.shape[2:]) for each in inputs
+        )
+        flat = [value.flatten(0, 1) for value in whole]
         return torch.unflatten(part([self.network.variables[name] for name in names], flat), 0, (worlds, rows))
 
     def expand(self, name: str, value: Tensor) -> Tensor:
         """A value with rows first as an answer holds it: with all its rows, and a number without an axis."""
-        value = value.expand(self.rows, *value.shape[1:])
+        value = value if value.shape[0] == self.rows else value.expand(self.rows, *value.shape[1:])
         variable = self.whole[name].kind if name in self.whole else self.network.variables[name]
         return value[..., 0] if isinstance(variable, Continuous) else value
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fuseline.concepts.answer import Answer
 from fuseline.concepts.batches import fold_batch
-from fuseline.concepts.evidence import Value, Values, as_values, read_value
+from fuseline.concepts.evidence import Values, as_values, read_value
+from fuseline.concepts.members import member_values
 from fuseline.concepts.metrics import Score, score_variable
 from fuseline.concepts.names import listing
-from fuseline.concepts.plate_values import by_member
 from fuseline.concepts.plates import Plate
 
 
@@ -79,16 +79,11 @@ def _choose_threshold(confidence: Tensor, coverage: float, name: str) -> float:
 
 
 def _score(answer: Answer, name: str, labels: Values, predicted: Tensor, accepted: Tensor) -> Score:
-    values = as_values(labels, answer.variables, "labels")
-    plates = [plate for plate in answer.variables.values() if isinstance(plate, Plate) and name in plate.names]
-    own: dict[str, Value] = {key: values[key] for key in (name, *(plate.name for plate in plates)) if key in values}
-    if not own:
-        raise ValueError(f"the labels have none for {name!r}, only for {listing(list(values))}; add or omit them")
-    shape = None
+    values, shape = as_values(labels, answer.variables, "labels"), None
     if answer.batch_axes > 1:
-        shape, (own,) = fold_batch([own], answer.batch_axes)
-    for plate in plates:
-        own = by_member(plate, own)
+        shape, (values,) = fold_batch([values], answer.batch_axes)
+    if name not in (own := member_values(values, answer.variables, "labels")):
+        raise ValueError(f"the labels have none for {name!r}, only for {listing(list(values))}; add or omit them")
     given = read_value(answer.variables[name], own[name], predicted)
     shape = shape or tuple(given.present.shape)
     if any(size not in (1, wanted) for size, wanted in zip(shape, accepted.shape, strict=True)):

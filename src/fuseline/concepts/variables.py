@@ -117,8 +117,7 @@ class Binary(Ordinal):
         return value[..., 1:]
 
     def decode(self, output: Tensor) -> Tensor:
-        # An axis of two is slow to work along, so in memory it comes first.
-        return functional.logsigmoid(torch.stack([-output, output])).squeeze(-1).movedim(0, -1)
+        return functional.logsigmoid(torch.cat([-output, output], -1))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fuseline.concepts.engines.factors import Scope
 Array = Any
 """NumPy's, or a tensor."""
 
-MERGED_CELLS = 600
+MERGED_CELLS = 300
 """Gathering so many takes about as long as the operations that another clique would need."""
 
 

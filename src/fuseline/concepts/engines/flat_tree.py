@@ -11,9 +11,8 @@ a total that did not come near it. Any other question is left to variable elimin
 import math
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, pairwise
+from itertools import filterfalse, pairwise
 from typing import Any, NamedTuple
 
 import numpy
@@ -22,7 +21,7 @@ from torch import Tensor
 
 from fuseline.concepts.conditionals import Table
 from fuseline.concepts.engines.cliques import Array, Cliques, Indices
-from fuseline.concepts.engines.factors import BYTES, Scope
+from fuseline.concepts.engines.factors import BYTES
 from fuseline.concepts.engines.recomputing import with_gradients_of
 from fuseline.concepts.evidence import Given
 from fuseline.concepts.network import Network
@@ -79,6 +78,7 @@ def _plant(network: Network) -> "_Tree | None":
 class _Tree:
     def __init__(self, cliques: Cliques) -> None:
         self.cliques, self._views = cliques, dict[str, tuple[object, tuple[Array, Array]]]()
+        self._places = {name: place for place, name in enumerate(cliques.sizes)}
         cells = {name: math.prod(shape) for name, shape in cliques.shapes.items()}
         uniform = {name: (numpy.zeros(count), numpy.zeros(count, bool)) for name, count in cells.items()}
         self._in_numpy = cliques.indices(), uniform | {"": (numpy.zeros(2), numpy.array([False, True]))}
@@ -103,19 +103,21 @@ class _Tree:
         found = [torch.from_numpy(array.astype(IN_NUMPY[dtype], "C")) for array in arrays]
         if torch.is_grad_enabled():
             soft = [given.value for given in (*asked.evidence.values(), *do.values()) if given.position is None]
-            again = partial(self._again, tuple(tables), asked, dtype)
-            found = with_gradients_of(again, [*chain.from_iterable(tables.values()), *soft], found)
+            again = partial(self._again, tables, asked, dtype)
+            found = with_gradients_of(again, [*(logits for logits, _ in tables.values()), *soft], found)
         free = dict(zip(names, found, strict=False))
         marginals = {n: free[n] if n in free else question.expand(n, givens[n].value) for n in question.variables}
         return marginals, found[-1]
 
-    def _again(self, names: Scope, asked: _Asked, dtype: torch.dtype, tensors: Iterator[Tensor]) -> list[Tensor]:
-        """From each table's two tensors and then the soft values."""
+    def _again(self, read: Tables, asked: _Asked, dtype: torch.dtype, tensors: Iterator[Tensor]) -> list[Tensor]:
+        """From each table's logits and then the soft values."""
         indices, uniform = self._in_pytorch
-        tables = {name: (next(tensors).flatten(), next(tensors).flatten()) for name in names}
+        tables = {name: (next(tensors).flatten(), forbidden.flatten()) for name, (_, forbidden) in read.items()}
         evidence, do = (
             {
-                name: replace(given, value=next(tensors)) if given.position is None else given
+                name: Given(next(tensors), given.present, given.everywhere, given.known)
+                if given.position is None
+                else given
                 for name, given in each.items()
             }
             for each in (asked.evidence, asked.do)
@@ -125,11 +127,9 @@ class _Tree:
 
     def _read(self, question: Question) -> tuple[Tables, Tables] | None:
         """The tables that can affect the answer, and their flat views. A view follows every change in place."""
-        nodes, tables, views = dict(zip(self.cliques.sizes, question.network.nodes.values(), strict=True)), {}, {}
-        for name in question.order:
-            if name in question.do and question.is_set(name):
-                continue
-            if type(table := own_entries(nodes[name])[0].get("conditional")) is not Table:
+        nodes, tables, views = list(question.network.nodes.values()), {}, {}
+        for name in filterfalse(question.is_set, question.order) if question.do else question.order:
+            if type(table := own_entries(nodes[self._places[name]])[0].get("conditional")) is not Table:
                 return None
             _, parameters, buffers = own_entries(table)
             # Pruning, for one, puts a plain attribute in the parameter's place.
@@ -183,8 +183,8 @@ def _propagate(arrays: Any, cliques: Cliques, indices: Indices, tables: Tables, 
 def _entries(arrays: Any, cliques: Cliques, indices: Indices, tables: Tables, asked: _Asked) -> Array:
     """The matrix of all tables, as `do` and the evidence leave it."""
     logits, forbidden = map(arrays.concatenate, zip(*tables.values(), strict=True))
-    logits = arrays.where(forbidden, -math.inf, logits)[indices.padded]
-    weights = arrays.exp(logits - arrays.amax(logits, 0))
+    logits = arrays.where(forbidden, -math.inf, logits).take(indices.padded)
+    weights = arrays.exp(logits - (logits.max(0) if arrays is numpy else logits.amax(0)))
     entries = weights / weights.sum(0)
     entries = entries[..., None] if asked.rows > 1 else entries
     if do := asked.do:

@@ -49,7 +49,7 @@ class Pass(NamedTuple):
 
     answer: Answer
     values: dict[str, Tensor]
-    """What each variable passed on to its children."""
+    """What each variable passed on to its children, with an axis of one before the rows."""
     log_likelihoods: dict[str, Tensor]
 
 
@@ -70,21 +70,22 @@ def run_forward(question: Question, teacher_forcing: float = 0.0) -> Pass:
             normals[name] = prediction[0].expand(question.rows, *prediction.shape[2:])
         if label is None:
             return value
-        if isinstance(kind, Discrete):
-            counted = label.present.unsqueeze(-1) & (label.value > 0)
-            log_likelihood = (label.value * torch.where(counted, prediction, 0)).sum(-1)
-        else:
-            log_likelihood = masked_log_density(kind, prediction, label.value, label.present)
-        shape = question.rows, *log_likelihood.shape[2:]
-        predicted[name], log_likelihoods[name] = value, log_likelihood[0].expand(shape)
+        rows = prediction.squeeze(0)
+        rows = rows if rows.shape[0] == question.rows else rows.expand(question.rows, *rows.shape[1:])
+        is_discrete = isinstance(kind, Discrete)
+        log_likelihood = (
+            label.expected(rows) if is_discrete else masked_log_density(kind, rows, label.value, label.present)
+        )
+        predicted[name], log_likelihoods[name] = value, log_likelihood
         if teacher_forcing in (0, 1):
             return label.over(value) if teacher_forcing else value
-        forced = torch.rand(*shape, 1, device=value.device) < teacher_forcing
+        forced = torch.rand(*log_likelihood.shape, 1, device=value.device) < teacher_forcing
         return torch.where(forced, label.over(value), value)
 
     values, log_weight = sweep(question, choose, {})
     require_possible(question, log_weight[0])
-    shown = [name for name in (*question.variables, *question.whole) if name in values]
+    asked = set(question.variables)
+    shown = [name for name in values if name in question.whole or name in asked]
     means = {name: question.expand(name, predicted.get(name, values[name]).squeeze(0)) for name in shown}
     answer = question.answer(
         _by_member(question, means, question.variables),
@@ -92,12 +93,12 @@ def run_forward(question: Question, teacher_forcing: float = 0.0) -> Pass:
         log_likelihoods=_by_member(question, log_likelihoods),
         predictions=_by_member(question, normals),
     )
-    return Pass(answer, {name: value[0] for name, value in values.items()}, log_likelihoods)
+    return Pass(answer, values, log_likelihoods)
 
 
 def _by_member(question: Question, tensors: dict[str, Tensor], names: tuple[str, ...] | None = None) -> Any:
     names = question.network.members(tensors) if names is None else names
-    if question.whole.keys().isdisjoint(tensors):
+    if not any(name in tensors for name in question.whole):
         return {name: tensors[name] for name in names}
     return ByMember(question.unfold(tensors), question.whole.values(), names, len(question.batch_shape))
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fuseline.concepts.answer import Answer
@@ -85,7 +84,10 @@ class ConceptModel(nn.Module):
         answer, values, log_likelihoods = run_forward(question, self.teacher_forcing if self.training else 0.0)
         if labels is not None:
             factors = self._factors(weights) if weights else {}
-            loss: Any = self._penalty(question, values)
+            has_penalty = type(self)._penalty is not ConceptModel._penalty
+            loss: Any = (
+                self._penalty(question, {name: each[0] for name, each in values.items()}) if has_penalty else 0.0
+            )
             for name, rows in log_likelihoods.items():
                 loss = loss - self._weighted(rows, question.network.members([name]), factors)
             answer.loss = loss

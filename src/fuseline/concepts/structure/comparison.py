@@ -92,7 +92,7 @@ def _network(graph: Graph) -> Network | None:
 def _edges(graph: Graph, networks: Iterable[Network]) -> Edges:
     """With names checked against the `networks`, which also say what a plate's name stands for."""
     if isinstance(graph, Mapping):
-        edges = _listed_edges(graph, {name: p.names for each in networks for name, p in each.plates.items()})
+        edges = _listed_edges(graph, {name: list(p.names) for each in networks for name, p in each.plates.items()})
     else:
         edges = _network_edges(graph if isinstance(graph, Network) else graph.network)
     for network in networks:
