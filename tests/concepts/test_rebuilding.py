@@ -144,3 +144,11 @@ def test_a_damaged_description_is_refused_before_it_takes_memory(damage, path):
 def test_an_input_keeps_its_size(path):
     record.save(path, model=Network([Node(Embedding("x", 3)), Node(Binary("a"), "x", Lazy(nn.Linear))]))
     assert rebuild(path).variable("x") == Embedding("x", 3)
+
+
+def test_a_plate_keeps_the_layer_that_was_sized_for_it(path):
+    nodes = [Node(Plate("marks", ["a", "b"]), "features", Lazy(nn.Linear)), Node(Binary("y"), "marks", Lazy(nn.Linear))]
+    record.save(path, model=(model := concepts.ConceptModel(convolution(), 4, nodes, "y")))
+    assert_same(rebuild(path, convolution()), model, torch.randn(3, 1, 2))
+    second = concepts.ConceptModel(model.backbone, 4, nodes, "y")
+    assert set(second.parameters()) == set(model.parameters())

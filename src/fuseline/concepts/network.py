@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fuseline.concepts.conditionals import Table
+from fuseline.concepts.conditionals import Lazy, Table
 from fuseline.concepts.drawing import Parents, graph_dot, graph_svg
 from fuseline.concepts.names import require_distinct, unknown
 from fuseline.concepts.nodes import Node, Potential, size_lazy_module, unfold_plate
@@ -41,6 +41,7 @@ class Network(nn.Module):
             raise TypeError("a network takes a list of at least one Node, and any Potential in potentials=")
         if not all(isinstance(potential, Potential) for potential in potentials):
             raise TypeError("potentials= takes a list of Potential")
+        layered = [node for node in nodes if isinstance(node.variable, Plate) and isinstance(node.conditional, Lazy)]
         nodes = [part for node in nodes for part in unfold_plate(node)]
         self.names = tuple(node.variable.name for node in nodes)
         require_distinct(self.names, "the names of a network's variables")
@@ -69,6 +70,9 @@ class Network(nn.Module):
         keys = [f"{place}_" + re.sub(r"\W", "_", name) for place, name in enumerate(self.names)]
         self.nodes = nn.ModuleDict(dict(zip(keys, nodes, strict=True)))
         self._keys = dict(zip(self.names, keys, strict=True))
+        # Like any other node, one of a plate keeps the layer that was sized for it.
+        for node in layered:
+            node.conditional = self.node(self.plates[node.variable.name].layer).conditional
         if potentials:
             self.factors, self._has_potentials = nn.ModuleList(potentials), True
         for potential in potentials:
