@@ -152,3 +152,17 @@ def test_a_plate_keeps_the_layer_that_was_sized_for_it(path):
     assert_same(rebuild(path, convolution()), model, torch.randn(3, 1, 2))
     second = concepts.ConceptModel(model.backbone, 4, nodes, "y")
     assert set(second.parameters()) == set(model.parameters())
+
+
+@pytest.mark.parametrize("precision", [record.PrecisionSettings, record.DoublePrecisionSettings])
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "network"])
+def test_each_part_comes_back_in_its_own_dtype(whole, precision, path):
+    def backbone():
+        return nn.Sequential(nn.Linear(2, 4), concepts.ConceptWhitening(4, ["a"]))
+
+    model = concepts.ConceptBottleneck(backbone(), 4, ["a"], "y").bfloat16()
+    model.backbone[1].float().measure(torch.randn(20, 4))
+    saved = model if whole else model.network
+    record.save(path, model=saved, precision=precision)
+    rebuilt = rebuild(path, modules={"backbone" if whole else "features": backbone()})
+    assert_close(*([*each.parameters(), *each.buffers()] for each in (rebuilt, saved)), rtol=0, atol=0)

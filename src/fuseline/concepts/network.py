@@ -170,7 +170,7 @@ class Network(nn.Module):
                 nodes = {name: node for name, node in nodes.items() if name != plate.name and name not in plate.names}
             else:
                 nodes[plate.name] = Node(plate)
-        return network_recipe(nodes.values(), self.potentials, self.empty.dtype)
+        return network_recipe(self, nodes.values(), self.potentials, self.empty.dtype)
 
     def get_extra_state(self) -> list[dict[str, Any]]:
         return [*self._structure(), self.recipe()]

@@ -16,7 +16,7 @@ from fuseline.concepts.names import listing, unknown
 from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node, Potential
 from fuseline.concepts.plates import Plate
-from fuseline.concepts.recipes import LAYERS, RECIPE, VERSION, Recipe
+from fuseline.concepts.recipes import LAYERS, RECIPE, VERSION, Recipe, floating_tensors
 from fuseline.concepts.variables import Binary, Categorical, Continuous, Embedding, MultivariateNormal, Ordinal
 from fuseline.frontends.pytorch.torch_internals import EXTRA_STATE
 from fuseline.record.errors import RecordError, about
@@ -84,6 +84,13 @@ def _our_models(base: type[nn.Module] = ConceptModel) -> Iterator[type]:
             yield from _our_models(subclass)
 
 
+def _set_dtypes(module: nn.Module, usual: str, others: Mapping[str, str]) -> None:
+    """One by one, as `to` would round what was kept wider, such as a normalisation layer among half precision."""
+    for name, tensor in floating_tensors(module):
+        if str(tensor.dtype) != (dtype := others.get(name, usual)):
+            tensor.data = tensor.data.to(DTYPES[dtype])
+
+
 class _Builder:
     def __init__(self, given: Mapping[str, nn.Module], classes: Iterable[type], numbers: int) -> None:
         self._given, self._numbers, self._left = given, numbers, numbers
@@ -97,8 +104,8 @@ class _Builder:
         nodes = [self._build(node, ()) for node in recipe["nodes"]]
         potentials = [self._build(each, (f"potential {n}",)) for n, each in enumerate(recipe["potentials"])]
         network = Network(nodes, potentials=potentials)
-        # A module that was given may not have the dtype in which it was saved.
-        return network if str(network.empty.dtype) == recipe["dtype"] else network.to(DTYPES[recipe["dtype"]])
+        _set_dtypes(network, recipe["dtype"], recipe["dtypes"])
+        return network
 
     def model(self, recipe: Recipe) -> nn.Module:
         made, kind = recipe["model"], self._class(recipe["model"]["class"])
@@ -112,8 +119,7 @@ class _Builder:
             if type(vars(model).get(name)) in (int, float) and type(number) in (int, float):
                 setattr(model, name, number)
         self._replace_conditionals(model.network)
-        if str(model.network.empty.dtype) != recipe["dtype"]:
-            model.to(DTYPES[recipe["dtype"]])
+        _set_dtypes(model, recipe["dtype"], made["dtypes"])
         given = {*self._given, *([FEATURES] if "backbone" in self._given else [])}
         for saved, own in zip(recipe["nodes"], model.network.recipe()["nodes"], strict=True):
             if saved != own and (name := own["node"]["name"]) not in given:

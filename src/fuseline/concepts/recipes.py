@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, KeysView, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Set
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
@@ -99,12 +100,27 @@ def _variable(variable: Variable) -> Recipe:
     return {"variable": type(variable).__name__} | {name: Describer()(value, []) for name, value in fields.items()}
 
 
-def network_recipe(nodes: Iterable[Node], potentials: Iterable[Potential], dtype: object) -> Recipe:
+def floating_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Under each name that they have, which compiling does not change."""
+    for name, tensor in chain(
+        module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)
+    ):
+        if tensor.is_floating_point():
+            yield name.replace(f"{COMPILED}.", ""), tensor
+
+
+def other_dtypes(module: nn.Module, usual: str) -> dict[str, str]:
+    """A record may round its tensors, so they do not tell which parts were kept wider than the rest."""
+    return {name: str(tensor.dtype) for name, tensor in floating_tensors(module) if str(tensor.dtype) != usual}
+
+
+def network_recipe(network: nn.Module, nodes: Iterable[Node], potentials: Iterable[Potential], dtype: object) -> Recipe:
     describe = Describer()
     return {
         "kind": RECIPE,
         "version": VERSION,
         "dtype": str(dtype),
+        "dtypes": other_dtypes(network, str(dtype)),
         "nodes": [describe(node, []) for node in nodes],
         "potentials": [describe(each, [f"potential {number}"]) for number, each in enumerate(potentials)],
     }
@@ -146,4 +162,5 @@ def _add_arguments(model: nn.Module, state: dict[str, Any], prefix: str, _metada
     # These may have been changed since, as by a schedule.
     settings = {name: value for name, value in vars(model).items() if type(value) in (int, float) and name[0] != "_"}
     recipe = {"class": type(model).__name__, "names": names, "arguments": arguments, "options": options}
-    state[f"{prefix}network.{EXTRA_STATE}"][-1]["model"] = copy.deepcopy(recipe) | {"numbers": settings}
+    whole = state[f"{prefix}network.{EXTRA_STATE}"][-1]
+    whole["model"] = copy.deepcopy(recipe) | {"numbers": settings, "dtypes": other_dtypes(model, whole["dtype"])}
