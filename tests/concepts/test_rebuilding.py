@@ -1,3 +1,4 @@
+import inspect
 from functools import partial
 from pathlib import Path
 
@@ -166,3 +167,33 @@ def test_each_part_comes_back_in_its_own_dtype(whole, precision, path):
     record.save(path, model=saved, precision=precision)
     rebuilt = rebuild(path, modules={"backbone" if whole else "features": backbone()})
     assert_close(*([*each.parameters(), *each.buffers()] for each in (rebuilt, saved)), rtol=0, atol=0)
+
+
+def test_lightning_finds_the_arguments_of_every_subclass(path):
+    import lightning
+
+    class Parent(concepts.ConceptBottleneck, lightning.LightningModule):
+        def __init__(self, width):
+            super().__init__(nn.Linear(2, width), width, ["a"], "y")
+            self.save_hyperparameters()
+
+    class Child(Parent):
+        def __init__(self, model, width):
+            super().__init__(width)
+
+    model = Child(model="small", width=3)
+    assert model.hparams == {"model": "small", "width": 3}
+    assert (
+        inspect.getfullargspec(Child.__init__).args[1:]
+        == list(inspect.signature(Child).parameters)
+        == ["model", "width"]
+    )
+    record.save(path, model=model)
+    assert_same(rebuild(path, classes=[Child]), model, torch.randn(3, 2))
+
+
+def test_a_compiled_network_and_a_setting_from_numpy_are_saved(path):
+    model = concepts.ConceptBottleneck(nn.Linear(2, 4), 4, ["a"], "y")
+    model.network, model.teacher_forcing = torch.compile(model.network), numpy.linspace(0, 1, 5)[1]
+    record.save(path, model=model)
+    assert rebuild(path).teacher_forcing == 0.25

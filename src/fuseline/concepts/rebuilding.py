@@ -16,7 +16,7 @@ from fuseline.concepts.names import listing, unknown
 from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node, Potential
 from fuseline.concepts.plates import Plate
-from fuseline.concepts.recipes import LAYERS, RECIPE, VERSION, Recipe, floating_tensors
+from fuseline.concepts.recipes import LAYERS, RECIPE, VERSION, Recipe, floating_tensors, is_setting
 from fuseline.concepts.variables import Binary, Categorical, Continuous, Embedding, MultivariateNormal, Ordinal
 from fuseline.frontends.pytorch.torch_internals import EXTRA_STATE
 from fuseline.record.errors import RecordError, about
@@ -116,7 +116,7 @@ class _Builder:
                 self._require_room(sum(p.numel() for p in kind(*arguments, **options).parameters() if p.is_meta))
         model: Any = kind(*arguments, **options)
         for name, number in made["numbers"].items():
-            if type(vars(model).get(name)) in (int, float) and type(number) in (int, float):
+            if is_setting(vars(model).get(name)) and is_setting(number):
                 setattr(model, name, number)
         self._replace_conditionals(model.network)
         _set_dtypes(model, recipe["dtype"], made["dtypes"])

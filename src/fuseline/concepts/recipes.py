@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import enum
 import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Set
 from itertools import chain
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
@@ -128,27 +130,45 @@ def network_recipe(network: nn.Module, nodes: Iterable[Node], potentials: Iterab
 
 def remembering_arguments(initializer: Initializer) -> Initializer:
     """For the `__init__` of a model with a `network`, whose extra state will then also tell how the model was made."""
+    return cast(Initializer, _Remembering(initializer))
+
+
+class _Remembering:
+    """Wraps only the outermost call.
+
+    Lightning's `save_hyperparameters` walks from one `__init__` to its caller, and would stop at a wrapper between.
+    """
+
+    def __init__(self, initializer: Callable[..., None]) -> None:
+        self._plain, self._wrapped = initializer, _wrap(initializer)
+
+    def __get__(self, model: object, owner: type | None = None) -> Callable[..., None]:
+        if model is None:
+            return self._plain
+        return MethodType(self._plain if "_arguments" in vars(model) else self._wrapped, model)
+
+
+def _wrap(initializer: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(initializer)
 
     @functools.wraps(initializer)
-    def initialize(model: nn.Module, *arguments: Any, **options: Any) -> None:
+    def initialize(model: nn.Module, /, *arguments: Any, **options: Any) -> None:
         # A user's own class gets its arguments untouched.
         if initializer.__module__.startswith(f"{__package__}."):
             arguments, options = tuple(map(_lasting, arguments)), {name: _lasting(v) for name, v in options.items()}
+        vars(model)["_arguments"] = None
         initializer(model, *arguments, **options)
-        if "_arguments" not in vars(model):
-            model.register_state_dict_post_hook(_add_arguments)
+        model.register_state_dict_post_hook(_add_arguments)
         describe = Describer()
         names = list(signature.parameters)[1 : 1 + len(arguments)]
         names += names[-1:] * (len(arguments) - len(names))
-        # A subclass ends last, so its arguments are those that stay.
         vars(model)["_arguments"] = (
             [describe(each, [name]) for name, each in zip(names, arguments, strict=True)],
             {name: describe(each, [name]) for name, each in options.items()},
             names,
         )
 
-    return cast(Initializer, initialize)
+    return initialize
 
 
 def _lasting(argument: Any) -> Any:
@@ -157,10 +177,19 @@ def _lasting(argument: Any) -> Any:
     return argument if is_plain or not isinstance(argument, Iterable) else list(argument)
 
 
+def is_setting(value: object) -> bool:
+    """A number of Python's or NumPy's."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool | enum.Enum)
+
+
 def _add_arguments(model: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
     arguments, options, names = vars(model)["_arguments"]
     # These may have been changed since, as by a schedule.
-    settings = {name: value for name, value in vars(model).items() if type(value) in (int, float) and name[0] != "_"}
+    settings = {
+        name: Describer()(value, []) for name, value in vars(model).items() if is_setting(value) and name[0] != "_"
+    }
     recipe = {"class": type(model).__name__, "names": names, "arguments": arguments, "options": options}
-    whole = state[f"{prefix}network.{EXTRA_STATE}"][-1]
-    whole["model"] = copy.deepcopy(recipe) | {"numbers": settings, "dtypes": other_dtypes(model, whole["dtype"])}
+    # A subclass may have compiled its network, or left the extra state out.
+    for key in state.keys() & {f"{prefix}network.{wrapper}{EXTRA_STATE}" for wrapper in ("", f"{COMPILED}.")}:
+        whole = state[key][-1]
+        whole["model"] = copy.deepcopy(recipe) | {"numbers": settings, "dtypes": other_dtypes(model, whole["dtype"])}
