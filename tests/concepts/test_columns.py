@@ -360,3 +360,16 @@ def test_each_answer_for_a_named_state_has_its_own_numbers_in_the_networks_dtype
 def test_no_library_of_tables_is_imported():
     program = "import sys, fuseline.concepts; print(*{'pandas', 'polars', 'pgmpy'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
+
+
+@pytest.mark.parametrize("origin", ["refilled", "inference mode"])
+def test_labels_need_not_be_fit_for_autograd(origin):
+    model, x = ConceptBottleneck(nn.Linear(2, 3), 3, Plate("marks", ["a", "b"]), "y"), torch.randn(2, 2)
+    labels = {"marks": torch.tensor([[1, 0], [1, 1]]), "y": torch.tensor([1, 0])}
+    expected = torch.autograd.grad(model.loss(x, labels), list(model.parameters()))
+    with torch.inference_mode(origin == "inference mode"):
+        labels = {name: label.clone() for name, label in labels.items()}
+    loss = model.loss(x, labels)
+    if origin == "refilled":
+        labels["y"].zero_()
+    assert_close(torch.autograd.grad(loss, list(model.parameters())), expected)

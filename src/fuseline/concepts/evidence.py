@@ -119,7 +119,7 @@ def _states(variable: Discrete, value: Tensor, like: Tensor) -> Given:
     if value.dtype == torch.bool:
         value = truth_positions(variable, value)
     positions = _column(variable, value).long()
-    lowest, highest = map(int, positions.aminmax()) if len(positions) else (0, 0)
+    lowest, highest = map(int, positions.aminmax()) if positions.shape[0] else (0, 0)
     if lowest < UNSEEN or highest >= count:
         raise out_of_range(variable, lowest if lowest < UNSEEN else highest)
     return States(positions, count, like, everywhere=lowest >= 0)

@@ -77,7 +77,10 @@ class States(Given):
         if isinstance(self.positions, int) or self.rows != numbers.shape[0]:
             return super().expected(numbers)
         if self.everywhere:
-            return numbers.gather(-1, self.positions.unsqueeze(-1)).squeeze(-1)
+            index = self.positions.unsqueeze(-1)
+            # Backward keeps it, though it may be a buffer that the caller refills. A plate's is too large to copy idly.
+            index = index.clone() if index.ndim == 2 or index.is_inference() else index
+            return numbers.gather(-1, index).squeeze(-1)
         chosen = numbers.gather(-1, self.positions.clamp(min=0).unsqueeze(-1)).squeeze(-1)
         return chosen.masked_fill(self.positions == UNSEEN, 0)
 
