@@ -104,3 +104,12 @@ def test_a_table_that_changed_before_backward_is_refused(lawn):
         lawn.node("sky").conditional.logits.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         answer.log_evidence.backward()
+
+
+def test_a_network_may_be_frozen_before_backward(lawn):
+    scale = torch.ones((), requires_grad=True)
+    chance = ExactInference(lawn)("sky", {"wet": "yes"})["sky"][0, 0]
+    lawn.requires_grad_(False)
+    (scale * chance).backward()
+    assert_close(scale.grad, chance.float())
+    assert all(weight.grad is None for weight in lawn.parameters())

@@ -28,6 +28,9 @@ class _Recomputed(torch.autograd.Function):
             views = [tensor.view_as(tensor) for tensor in context.saved_tensors]
             results = context.again(iter(views))
         wanted = [view for view in views if view.requires_grad]
+        if not wanted:
+            # They were frozen after the answer was given.
+            return (None,) * (2 + len(views))
         found = iter(
             torch.autograd.grad(results, wanted, gradients, create_graph=torch.is_grad_enabled(), allow_unused=True)
         )
