@@ -373,3 +373,27 @@ def test_labels_need_not_be_fit_for_autograd(origin):
     if origin == "refilled":
         labels["y"].zero_()
     assert_close(torch.autograd.grad(loss, list(model.parameters())), expected)
+
+
+@pytest.mark.parametrize("library", [pandas, polars])
+def test_a_plates_column_of_lists_is_read_as_its_members_columns_are(library):
+    plate = Plate("grades", [Ordinal(name, ["1", "2", "3"]) for name in "ab"])
+    model, x = ConceptBottleneck(nn.Linear(2, 3), 3, plate, "y"), torch.randn(3, 2)
+    expected = model.loss(x, {"a": ["1", None, "2"], "b": ["2", None, None]})
+    assert_close(model.loss(x, library.DataFrame({"grades": [[1, 2], None, [2, None]]})), expected)
+    with pytest.raises(ValueError, match="'a' has a value of its own and one through the plate"):
+        model.loss(x, library.DataFrame({"grades": [[1, 2]] * 3, "a": [1] * 3}))
+    with pytest.raises(ValueError, match=r"shape \[rows, 2\], not \[3, 3\]"):
+        model.loss(x, library.DataFrame({"grades": [[1, 2, 3]] * 3}))
+
+
+def test_a_number_means_one_state_throughout_a_plate():
+    with pytest.raises(ValueError, match="'a' has numbered=True and 'b' has not"):
+        Plate("grades", [Binary("a", ["1", "2"], numbered=True), Binary("b", ["1", "2"])])
+    assert Plate("marks", [Binary("a", numbered=True), "b"]).names == ("a", "b")
+
+
+def test_labels_too_short_for_a_plate_of_vectors_name_the_member():
+    model = ConceptBottleneck(nn.Linear(2, 3), 3, Plate("places", [MultivariateNormal(name, 2) for name in "ab"]), "y")
+    with pytest.raises(ValueError, match="'a' takes 2 numbers a row"):
+        model.loss(torch.randn(1, 2), {"places": torch.ones(1, 2)})

@@ -1,7 +1,7 @@
 """Reads the values of `evidence`, `do` and labels, in every form that a user may give them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,14 +57,23 @@ def _from_frame(frame: object, variables: Mapping[str, Variable], argument: str)
         if name in names and name not in dict(columns):
             warn(f"{argument} has {name!r} as its index, which is not read; call its reset_index()")
     values: dict[str, Any] = {}
-    for name, column in named_columns(columns, dict.fromkeys(names), argument).items():
-        if isinstance(variable := variables[name], Discrete):
-            values[name] = read_states(variable, column, in_frame=True)
-        elif isinstance(variable, Plate) and numeric_array(column) is None:
-            values[name] = [cells_of(row) for row in cells_of(column)]
-        else:
-            values[name] = column
+    found = named_columns(columns, dict.fromkeys(names), argument)
+    for name, column in found.items():
+        variable = variables[name]
+        for each, own in (
+            _member_columns(variable, column, found) if isinstance(variable, Plate) else [(variable, column)]
+        ):
+            values[each.name] = read_states(each, own, in_frame=True) if isinstance(each, Discrete) else own
     return values
+
+
+def _member_columns(plate: Plate, column: Any, others: Container[str]) -> list[tuple[Variable, Any]]:
+    """From a column of lists. One that does not fit stays whole, to be refused as it would be in a dict."""
+    count = len(plate.members)
+    rows = [[None] * count if is_gap(row) else cells_of(row) for row in cells_of(column)]
+    if any(len(row) != count for row in rows) or any(name in others for name in plate.names):
+        return [(plate, rows)]
+    return [(member, [row[place] for row in rows]) for place, member in enumerate(plate.members)]
 
 
 def read_value(variable: Variable, value: Value, like: Tensor, likelihood: bool = False) -> Given:

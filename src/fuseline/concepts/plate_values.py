@@ -38,7 +38,7 @@ def read_together(plate: Plate, values: Mapping[str, Value], like: Tensor) -> Gi
         matrix = torch.stack(columns, 1)
     shape = matrix.shape[:2]
     # Read one by one, the same error will name the member and the row.
-    with suppress(TypeError, ValueError):
+    with suppress(RuntimeError, TypeError, ValueError):
         given = read_value(plate.kind, _plain(matrix.reshape(shape[0] * shape[1], *matrix.shape[2:])), like)
         return given.unflatten(shape)
     return None

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.names import require_distinct, require_order
-from fuseline.concepts.variables import Binary, Embedding, Variable
+from fuseline.concepts.state_columns import numerals_differ
+from fuseline.concepts.variables import Binary, Discrete, Embedding, Variable
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -36,6 +37,13 @@ class Plate(Embedding):
                 )
             if dataclasses.replace(member, name=listed[0].name) != listed[0]:
                 raise ValueError(f"{member} differs from {listed[0]} by more than its name; give it another plate")
+        # Values for the whole plate are read as those of its first member are.
+        numbered = {member.numbered: member.name for member in listed if isinstance(member, Discrete)}
+        if len(numbered) > 1 and isinstance(listed[0], Discrete) and numerals_differ(tuple(listed[0].states)):
+            raise ValueError(
+                f"{numbered[True]!r} has numbered=True and {numbered[False]!r} has not, so one number would mean two "
+                f"states in {name!r}; declare them alike, or give one another plate"
+            )
         require_distinct([member.name for member in listed], f"the members of {name!r}")
         super().__init__(name, len(listed) * listed[0].width)
         object.__setattr__(self, "members", listed)

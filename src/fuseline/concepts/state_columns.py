@@ -84,7 +84,7 @@ def _ambiguous(variable: Discrete, cell: object) -> TypeError:
         f"{variable.name!r} cannot take {cell!r}. Give a state's name such as {variable.states[-1]!r}, a list with a "
         "name or None for each row, an integer tensor of positions, or a dict of probabilities by state"
         + ". For numbers to name its states, declare it with numbered=True"
-        * _numerals_differ(tuple(variable.states))
+        * numerals_differ(tuple(variable.states))
     )
 
 
@@ -108,7 +108,7 @@ def _from_numbers(variable: Discrete, numbers: NDArray[Any], by_name: bool) -> N
     gaps = numpy.isnan(numbers)
     seen, floats = numbers[~gaps], numbers.dtype.kind == "f"
     chances = floats and isinstance(variable, Binary) and bool(((seen >= 0) & (seen <= 1)).all())
-    if _numerals_differ(tuple(variable.states)):
+    if numerals_differ(tuple(variable.states)):
         named = _named_positions(variable, numbers)
         strangers = numbers[~gaps & (named == UNSEEN)]
         naming = by_name or (floats and not chances)
@@ -151,7 +151,7 @@ def _named_positions(variable: Discrete, numbers: NDArray[Any]) -> NDArray[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _numerals_differ(states: tuple[str, ...]) -> bool:
+def numerals_differ(states: tuple[str, ...]) -> bool:
     """Whether some state is named by a number other than its position."""
     return any(number != place for place, number in enumerate(map(as_number, states)) if not math.isnan(number))
 
