@@ -123,3 +123,15 @@ def test_wrong_labels_name_the_member(labels, message):
 def test_members_must_be_alike():
     with pytest.raises(ValueError, match="give it another plate"):
         Plate("marks", ["a", Binary("b", ["off", "on"])])
+
+
+def test_lightning_can_move_an_answer():
+    from lightning.fabric.utilities import move_data_to_device
+
+    model = ConceptBottleneck(nn.Linear(2, 4), 4, Plate("marks", NAMES), "y")
+    answer = model(torch.randn(ROWS, 2), labels={"marks": torch.randint(2, (ROWS, 3))})
+    moved = move_data_to_device(answer, torch.device("cpu"))
+    assert_close((dict(moved), moved["marks"]), (dict(answer), answer["marks"]))
+    assert_close(dict(moved.log_likelihoods), dict(answer.log_likelihoods))
+    elsewhere = answer.to("meta")
+    assert elsewhere["a"].is_meta and elsewhere.loss.is_meta and not answer.loss.is_meta

@@ -1,5 +1,6 @@
 """What a query returns."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,6 +79,18 @@ class Answer(Mapping[str, Tensor]):
             deviations = prediction[..., variable.width :].exp()
             return distributions.Independent(distributions.Normal(mean, deviations, validate_args=False), 1)
         return distributions.MultivariateNormal(mean, scale_tril=variable.cholesky(prediction), validate_args=False)
+
+    def to(self, device: torch.device | str) -> "Answer":
+        """With all its tensors on this device. Lightning's `predict` moves each batch's answer so."""
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {name: moved(each) for name, each in value.items()}
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        answer = copy.copy(self)
+        vars(answer).update(moved(vars(self)))
+        return answer
 
     def to_columns(self) -> dict[str, Any]:
         """NumPy arrays and lists with an entry for each row, which `pandas.DataFrame` and `polars.DataFrame` take.
