@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from fuseline.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT16, UINT8, DType
+from fuseline.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT16, INT64, UINT8, DType
 from fuseline.ir.kernels import (
     ANCHOR,
     Access,
@@ -143,9 +143,14 @@ def _body(body: Body, batch: int, extent: Shape, samples_per_box: int = 1, boxes
     for segment in body:
         sizes = (batch, segment.stop - segment.start, *extent)
         loads = [(step.access, False) for step in segment.steps if isinstance(step, Load)]
+        if span := segment.span:
+            sizes = (*sizes[: span.axis], min(span.stop, sizes[span.axis]) - span.start, *sizes[span.axis + 1 :])
+            if span.signal is not None:
+                yield _dense(span.signal, (1,), False, INT64)
         for access, writes in (*loads, *((store.access, True) for store in segment.stores)):
-            if access.argument != ANCHOR:
-                yield _Touch(access, sizes, writes)
+            if access.argument != ANCHOR and min(sizes) > 0:
+                skipped = span.start * access.strides[span.axis] if span else 0
+                yield _Touch(access._replace(offset=access.offset + skipped), sizes, writes)
         for each in segment.accumulations:
             parts = (batch if each.per_sample else ceil_divide(batch, samples_per_box)) * boxes
             yield _dense(each.argument, (parts, each.statistic.partials, body[-1].stop), True, FLOAT64)

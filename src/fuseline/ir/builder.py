@@ -9,6 +9,7 @@ from fuseline.ir.graph import (
     ChannelSlice,
     Concatenate,
     Convolve,
+    Extend,
     Graph,
     MaxPool,
     MaxPoolGradient,
@@ -162,6 +163,13 @@ class Builder:
     def concatenate(self, fields: Sequence[Value]) -> Value:
         shape = _with_channels(fields[0].shape, sum(field.shape[CHANNEL] for field in fields))
         return self._add(Concatenate(), tuple(fields), shape)[0]
+
+    def extend(self, operation: Extend, operands: Sequence[Value], shape: Shape) -> Value:
+        return self._add(operation, (self._convertible(operands[0]), *operands[1:]), shape)[0]
+
+    def staged(self, extended: Value) -> Value:
+        """Its numbers for any user, as the result of a kernel that only stages them."""
+        return self._add(Resample((None, None, None)), (extended,), extended.shape)[0]
 
     def channel_slice(self, field: Value, start: int, channels: int) -> Value:
         return self._add(ChannelSlice(start), (field,), _with_channels(field.shape, channels))[0]

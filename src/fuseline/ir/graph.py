@@ -42,6 +42,19 @@ class ChannelSlice:
 
 
 @dataclass(frozen=True)
+class Extend:
+    """Lays a field and its *halos* along a voxel axis, each from its place on, with `fill` where there is none.
+
+    What lies outside the result is cropped. Only prologues evaluate it, and it is never stored. The halos may still be
+    arriving: a further operand is then the *signal* that `kernels.Span` describes.
+    """
+
+    axis: int
+    places: tuple[int, ...]
+    fill: float
+
+
+@dataclass(frozen=True)
 class Reduce:
     """Reduces over voxels, over each run of `group` channels, and perhaps over the batch.
 
@@ -87,7 +100,7 @@ class View:
     """The operand's memory, seen with the result's shape and strides."""
 
 
-Elementwise = Constant | Pointwise | Concatenate | ChannelSlice
+Elementwise = Constant | Pointwise | Concatenate | ChannelSlice | Extend
 """Operations that any kernel can evaluate on the fly, so that their result need never be stored."""
 
 Anchor = Convolve | MaxPool | MaxPoolGradient | Resample | ReduceChannels

@@ -8,10 +8,13 @@ class Grids(NamedTuple):
 
     voxels: int
     first: int
-    """Above minus `step`, so only a grid's first place can lie before the field."""
+    """Above minus `step`."""
     step: int
     period: int
 
     def holds(self, place: int) -> bool:
         grid, index = divmod(place, self.period)
         return 0 <= self.first + grid + self.step * index < self.voxels
+
+    lowest: int = 0
+    """Voxels below it are left out."""

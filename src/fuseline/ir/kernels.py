@@ -63,6 +63,18 @@ class Accumulate(NamedTuple):
     per_sample: bool
 
 
+class Span(NamedTuple):
+    """The part of a voxel axis that a prologue's segment stages."""
+
+    axis: int
+    start: int
+    stop: int
+    is_halo: bool
+    signal: int | None = None
+    """The argument that holds the address of a function while the halo is arriving, and then zero. A box that needs
+    the halo calls that function, which returns once it is there. Such boxes come last."""
+
+
 class Segment(NamedTuple):
     """Straight-line code for a range of channels. A concatenation is what makes more than one."""
 
@@ -71,6 +83,11 @@ class Segment(NamedTuple):
     steps: tuple[Step, ...]
     stores: tuple[Store, ...]
     accumulations: tuple[Accumulate, ...] = ()
+    span: Span | None = None
+
+    @property
+    def is_halo(self) -> bool:
+        return self.span is not None and self.span.is_halo
 
     @property
     def accesses(self) -> list[Access]:
@@ -370,6 +387,12 @@ class Attend:
 
 
 Kernel = Attend | Sweep | Merge | Pack | Unpack | Correlate | CorrelateGradient | Pool | Remap
+
+
+def halo_axis(kernel: Tiled) -> int | None:
+    assert isinstance(kernel, Correlate | CorrelateGradient | Pool)
+    segments = kernel.prologue + (kernel.gradient_prologue if isinstance(kernel, CorrelateGradient) else ())
+    return next((each.span.axis for each in segments if each.span and each.span.signal is not None), None)
 
 
 def weight_gradient_in(kernel: Kernel) -> CorrelateGradient | None:

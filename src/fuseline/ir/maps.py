@@ -40,6 +40,25 @@ def source_ranges(matrix: AxisMap, size: int) -> list[tuple[int, int]]:
     return [(min(sources), max(sources) + 1) if sources else (0, 0) for sources in pieces]
 
 
+def sources_of(matrix: AxisMap | None, outputs: range) -> range:
+    """From the first to the last input that they read."""
+    if matrix is None:
+        return outputs
+    sources = matrix.sources[matrix.starts[outputs.start] : matrix.starts[outputs.stop]]
+    return range(min(sources), max(sources) + 1) if sources else range(0)
+
+
+def block(matrix: AxisMap | None, outputs: range, inputs: range) -> AxisMap | None:
+    """The part of the matrix that lies in these rows and columns."""
+
+    def row(output: int) -> Row:
+        entries = slice(*matrix.starts[output : output + 2]) if matrix else slice(0)
+        pairs = zip(matrix.sources[entries], matrix.weights[entries], strict=True) if matrix else [(output, 1.0)]
+        return [(source - inputs.start, weight) for source, weight in pairs if source in inputs]
+
+    return from_rows(len(inputs), map(row, outputs))
+
+
 def select(inputs: int, sources: Iterable[int]) -> AxisMap | None:
     """Outputs whose source lies outside the input have none."""
     return from_rows(inputs, ([(source, 1.0)] if 0 <= source < inputs else [] for source in sources))

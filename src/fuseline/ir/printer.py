@@ -89,7 +89,7 @@ def _tiled(kernel: Tiled) -> str:
 
 def _body(body: Body) -> str:
     segments = (
-        [f"{sum(isinstance(step, Apply) for step in segment.steps)} operations"]
+        ["halo" if segment.is_halo else f"{sum(isinstance(step, Apply) for step in segment.steps)} operations"]
         + [accumulation.statistic.value for accumulation in segment.accumulations]
         for segment in body
     )

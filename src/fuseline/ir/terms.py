@@ -167,6 +167,8 @@ class External:
     """Runs even if nothing reads its results, as a random draw or an assertion must."""
     is_view: bool = False
     flops: int = 0
+    is_collective: bool = False
+    """It talks to other ranks, so it keeps its place among the kernels, which hide its time."""
 
 
 ZEROS = "zeros"

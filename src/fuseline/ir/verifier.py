@@ -6,6 +6,7 @@ from fuseline.ir.graph import (
     ChannelSlice,
     Concatenate,
     Convolve,
+    Extend,
     Graph,
     MaxPool,
     MaxPoolGradient,
@@ -35,10 +36,15 @@ from fuseline.ir.terms import (
 
 def verify_graph(graph: Graph, after: str) -> None:
     forward, defined = set(graph.inputs), {*graph.inputs, *graph.output_gradients}
+    extended = set[Value]()
     for node in graph.nodes:
         problem = undefined(node.inputs, defined if node.backward else forward) or _problem(node)
         if not problem and not defined.isdisjoint(node.outputs):
             problem = "defines a value twice"
+        if not problem and any(value in extended and value not in node.staged for value in node.inputs):
+            problem = "reads a field with halos outside its prologue"
+        if isinstance(node.operation, Extend):
+            extended.add(node.output)
         if problem:
             raise InvalidIRError(f"after {after}: {node.operation} {problem}")
         defined.update(node.outputs)
@@ -56,7 +62,8 @@ def _problem(node: Node) -> str | None:
     if any(len(value.shape) != RANK or value.elements == 0 for value in (*node.inputs, *node.outputs)):
         return "has an operand that is not a field"
     selects = node.operation == Pointwise(Function.SELECT)
-    for index, value in enumerate(node.inputs):
+    fields = node.inputs[: len(node.operation.places)] if isinstance(node.operation, Extend) else node.inputs
+    for index, value in enumerate(fields):
         if value.dtype not in ((BOOL,) if selects and index == 0 else FIELD_DTYPES):
             return f"has a {value.dtype} operand in place {index}"
     if not _shapes_agree(node):
@@ -74,6 +81,8 @@ def _shapes_agree(node: Node) -> bool:
             return _same_voxels(shapes, result) and sum(shape[CHANNEL] for shape in shapes) == result[CHANNEL]
         case ChannelSlice(start):
             return _same_voxels(shapes, result) and 0 <= start <= shapes[0][CHANNEL] - result[CHANNEL]
+        case Extend(axis, places):
+            return len({(*shape[:axis], *shape[axis + 1 :]) for shape in (*shapes[: len(places)], result)}) == 1
         case Reduce(_, over_batch, group):
             batch, channels = shapes[0][:DEPTH]
             return channels % group == 0 and result == (1 if over_batch else batch, channels, 1, 1, 1)

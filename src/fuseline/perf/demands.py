@@ -134,7 +134,7 @@ def _convolution(launch: Launch, kernel: Correlate | CorrelateGradient | Pool, m
 def _instructions(body: Body) -> float:
     """For each vector, averaged over the channels. Steps that do not vary over voxels are hoisted, and free."""
     total = 0
-    for segment in body:
+    for segment in (each for each in body if not each.is_halo):
         varies: list[bool] = []
         for step in segment.steps:
             if isinstance(step, Apply):
@@ -153,7 +153,7 @@ def _instructions(body: Body) -> float:
 def _gathered(body: Body, vector_axis: int, transposed: float) -> float:
     """Operands and results whose lanes are not neighbours, averaged over the channels. Those in planes count less."""
     total = 0.0
-    for segment in body:
+    for segment in (each for each in body if not each.is_halo):
         strides = [access.strides for access in segment.accesses if access.argument != ANCHOR]
         across = (s for s in strides if s[vector_axis] > 1 and (s[BATCH] > 0 or any(s[DEPTH:])))
         apart = sum(transposed if vector_axis == CHANNEL and step_in_planes(s) else 1 for s in across)

@@ -1,13 +1,14 @@
 """Turns expressions into the straight-line code of a prologue or an epilogue."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from fuseline.ir.dtypes import FLOAT16
-from fuseline.ir.graph import ChannelSlice, Concatenate, Pointwise
-from fuseline.ir.kernels import ANCHOR, Access, Accumulate, Apply, Body, Load, Segment, Step, Store
-from fuseline.ir.terms import CHANNEL, Constant, Function, Shape, Statistic, Value
+from fuseline.ir.graph import ChannelSlice, Concatenate, Extend, Node, Pointwise
+from fuseline.ir.kernels import ANCHOR, Access, Accumulate, Apply, Body, Load, Segment, Span, Step, Store
+from fuseline.ir.layout import ceil_divide
+from fuseline.ir.terms import CHANNEL, RANK, Constant, Function, Shape, Statistic, Value
 from fuseline.plan.expressions import Expressions
 
 
@@ -59,15 +60,40 @@ class BodyWriter:
     restride: Callable[[Shape], Shape] = tuple
     """From a field's strides to those along the kernel's own axes."""
     streams: bool = False
+    shift: tuple[int, int] = (0, 0)
+    """An axis, and the place along it at which the fields that are read begin."""
 
     def prologue(self, value: Value, made: Sequence[Value] = ()) -> Body:
         """`made` are not in memory: the result of an anchor within the kernel, and then what follows from it."""
+        if isinstance((node := self.expressions.graph.producers[value]).operation, Extend):
+            return self._with_halos(node, node.operation)
         breaks = self.expressions.reading(value).breaks
         segments = []
         for start, stop in pairwise((0, *breaks, value.shape[CHANNEL])):
             steps: dict[Step, int] = {}
             result = self._evaluate(_use(value, start), steps, {}, made, made[0] if made else None)
             segments.append(Segment(start, stop, tuple(steps), (Store(result, Access(ANCHOR)),)))
+        return tuple(segments)
+
+    def _with_halos(self, node: Node, operation: Extend) -> Body:
+        axis, shape, count = operation.axis, node.output.shape, len(operation.places)
+        signal = next((self.signature.position(self.placements[each].buffer) for each in node.inputs[count:]), None)
+        step, segments = self.restride((1,) * RANK)[axis], list[Segment]()
+
+        def add(body: Body, start: int, stop: int, is_halo: bool, signal: int | None = None) -> None:
+            span = Span(
+                axis, ceil_divide(max(start, 0), step), ceil_divide(min(stop, shape[axis]), step), is_halo, signal
+            )
+            segments.extend(segment._replace(span=span) for segment in body if span.start < span.stop)
+
+        covered = [
+            (place, place + part.shape[axis]) for place, part in zip(operation.places, node.inputs, strict=False)
+        ]
+        for number, (part, (start, stop)) in enumerate(zip(node.inputs, covered, strict=False)):
+            add(replace(self, shift=(axis, start)).prologue(part), start, stop, number > 0, signal if number else None)
+        filler = Segment(0, shape[CHANNEL], (Constant(operation.fill),), (Store(0, Access(ANCHOR)),))
+        for (_, start), (stop, _) in pairwise([(0, 0), *sorted(covered), (shape[axis], 0)]):
+            add((filler,), start, stop, is_halo=True)
         return tuple(segments)
 
     def epilogue(
@@ -128,7 +154,7 @@ class BodyWriter:
     def _access(self, use: _Use, streamed: bool = False) -> Access:
         placement = self.placements[use.value]
         strides = list(self.restride(placement.strides))
-        offset = use.channel * strides[CHANNEL]
+        offset = use.channel * strides[CHANNEL] - self.shift[1] * placement.strides[self.shift[0]]
         strides[CHANNEL] *= use.moves
         position, is_half = self.signature.position(placement.buffer), placement.buffer.dtype == FLOAT16
         return Access(position, tuple(strides), offset, placement.packed, streamed and not is_half, is_half)

@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from fuseline.ir.graph import ChannelSlice, Concatenate, Elementwise, Graph, Node
+from fuseline.ir.graph import ChannelSlice, Concatenate, Elementwise, Extend, Graph, Node
 from fuseline.ir.terms import CHANNEL, Value
 
 
@@ -17,10 +17,10 @@ class Expression:
 
     @cached_property
     def shifted(self) -> frozenset[Value]:
-        """The leaves that are read at other channels than the result's."""
+        """The leaves that are read at other channels or voxels than the result's."""
         shifted: set[Value] = set()
         for node in reversed(self.nodes):
-            if isinstance(node.operation, Concatenate | ChannelSlice) or node.output in shifted:
+            if isinstance(node.operation, Concatenate | ChannelSlice | Extend) or node.output in shifted:
                 shifted.update(node.inputs)
         return frozenset(shifted.intersection(self.leaves))
 

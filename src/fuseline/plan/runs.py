@@ -35,7 +35,8 @@ def split_into_runs(program: Program, joins: bool) -> list[Run | Fallback]:
         if isinstance(instruction, Fallback):
             # Kernels have no effects, so a small operator that needs nothing of theirs may go ahead of them. Each
             # batch norm has one, which counts the batches.
-            if not made.isdisjoint(instruction.inputs) or total_bytes(instruction.outputs) > HARMLESS_BYTES:
+            is_small = total_bytes(instruction.outputs) <= HARMLESS_BYTES and not instruction.operation.is_collective
+            if not made.isdisjoint(instruction.inputs) or not is_small:
                 end_run()
             steps.append(instruction)
             continue

@@ -5,11 +5,12 @@ exactly the stored values of forward that it reads.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from math import inf, prod
 
-from fuseline.ir.graph import Anchor, Concatenate, Convolve, Elementwise, Graph, Node, Pointwise, Reduce
+from fuseline.ir.graph import Anchor, Concatenate, Convolve, Elementwise, Extend, Graph, Node, Pointwise, Reduce
 from fuseline.ir.layout import ceil_divide, planned, step_in_planes
-from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Constant, Value
+from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Constant, Resample, Value
 from fuseline.perf.cost import seconds
 from fuseline.perf.machine import Machine
 from fuseline.perf.work import Work, instruction_count, transposed_numbers
@@ -59,10 +60,10 @@ def choose_stored(graph: Graph, machine: Machine) -> frozenset[Value]:
 
 def _is_candidate(graph: Graph, node: Node) -> bool:
     """Within a plain chain, storing a link early is never better than storing the last."""
-    if not isinstance(node.operation, Elementwise) or isinstance(node.operation, Constant):
+    if not isinstance(node.operation, Elementwise) or isinstance(node.operation, Constant | Extend):
         return False
     first, *others = graph.users[node.output]
-    ends_chain = bool(first.staged) or isinstance(first.operation, Concatenate)
+    ends_chain = bool(first.staged) or isinstance(first.operation, Concatenate | Extend)
     # A voxel's one number would be evaluated again for each vector of its user's channels.
     shape = node.output.shape
     spreads = isinstance(first.operation, Pointwise) and shape[CHANNEL] < first.output.shape[CHANNEL]
@@ -72,6 +73,8 @@ def _is_candidate(graph: Graph, node: Node) -> bool:
 
 def _repeats(node: Node) -> float:
     """How often its kernel stages each voxel, as neighbouring boxes share some."""
+    if isinstance(node.operation, Resample):
+        return prod(len(set(axis.sources)) / axis.inputs for axis in node.operation.maps if axis)
     window = getattr(node.operation, "window", None)
     if window is None or not any(map(int.__gt__, window.kernel, window.stride)):
         return 1
@@ -174,12 +177,18 @@ class _Judge:
         for leaf in leaves:
             elements = min(self._elements(leaf), self._elements(value))
             moved += leaf.stored_bytes * elements / leaf.elements
-            anchors = [user for user in self.graph.users[value] if user.staged]
+            anchors = self._anchors(value)
             if leaf.strides and leaf.strides[CHANNEL] > 1 and not all(self._is_planar(each, leaf) for each in anchors):
                 lanes, width = self.machine.target.lanes, leaf.shape[WIDTH]
                 step = step_in_planes(leaf.strides) * max(map(_longest_step, anchors)) or lanes
                 gathered += elements / width * transposed_numbers(width, step, lanes)
         return seconds(Work(memory_bytes=moved, converted_numbers=gathered), self.machine)
+
+    def _anchors(self, value: Value) -> list[Node]:
+        """Those that stage it, with halos or without."""
+        users = self.graph.users[value]
+        beyond = [self._anchors(user.output) for user in users if isinstance(user.operation, Extend)]
+        return [user for user in users if user.staged] + list(chain(*beyond))
 
     def _is_planar(self, anchor: Node, leaf: Value) -> bool:
         """Whether its kernel would read these planes as they lie."""

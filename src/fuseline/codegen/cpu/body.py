@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
 from typing import NamedTuple
 
-from fuseline.codegen.cpu.code import FLOAT, Index, Register, Type, dot
+from fuseline.codegen.cpu.code import FLOAT, INDEX, POINTER, Index, Register, Type, dot
 from fuseline.codegen.cpu.functions import apply
 from fuseline.codegen.cpu.grids import count_voxels, each_piece, each_voxel, first_voxel
 from fuseline.codegen.cpu.series import Member, Series, series_of
@@ -15,7 +15,7 @@ from fuseline.codegen.cpu.statistics import Accumulator, Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.transposing import Planes, places_in_square, read_square, write_square
 from fuseline.ir.grids import Grids
-from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load
+from fuseline.ir.kernels import ANCHOR, Access, Apply, Body, Load, Span
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, step_in_planes
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, WIDTH, Constant, Function, Shape
 
@@ -61,8 +61,27 @@ def emit_body(
     task: Task, body: Body, box: Box, vector_axis: int = CHANNEL, stage: Stage | None = None, parts: Parts | None = None
 ) -> None:
     for series in series_of(body):
-        with series.each(task) as member:
-            _SegmentWriter(task, series, member, box, vector_axis, stage, parts).emit()
+        with _within(task, box, series.first.span) as own, series.each(task) as member:
+            _SegmentWriter(task, series, member, own, vector_axis, stage, parts).emit()
+
+
+@contextmanager
+def _within(task: Task, box: Box, span: Span | None) -> Iterator[Box]:
+    """The part of the box that lies in the span, once its numbers are there."""
+    if span is None:
+        yield box
+        return
+    starts, stops, grids, axis = list(box.starts), list(box.stops), list(box.grids), span.axis
+    if dilated := grids[axis - DEPTH]:
+        grids[axis - DEPTH] = dilated._replace(lowest=span.start, voxels=min(span.stop, dilated.voxels))
+    else:
+        starts[axis], stops[axis] = task.maximum(starts[axis], span.start), task.minimum(stops[axis], span.stop)
+    with task.when(task.coerce(INDEX, starts[axis]) < stops[axis]):
+        if span.signal is not None:
+            wait = task.assign(INDEX, f"load atomic i64, {task.argument(span.signal)} acquire, align 8")
+            with task.when(wait > 0):
+                task.emit(f"call void {task.convert('inttoptr', wait, POINTER).name}()")
+        yield replace(box, starts=starts, stops=stops, grids=grids, has_halo=box.has_halo or axis == WIDTH)
 
 
 class _Position(NamedTuple):

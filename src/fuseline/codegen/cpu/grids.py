@@ -26,7 +26,7 @@ def each_stretch(code: Code, grids: Grids, low: Index, high: Index) -> Iterator[
     with code.loop(low // period, (code.maximum(high, 0) + (period - 1)) // period) as grid:
         origin, voxel = grid * period, grid + grids.first
         begin, end = code.maximum(low, origin), code.minimum(high, origin + period)
-        skipped = code.minimum(code.maximum(-voxel, 0), 1) if grids.first < 0 else 0
+        skipped = (code.maximum(grids.lowest - voxel, 0) + (step - 1)) // step if grids.first < grids.lowest else 0
         start = code.minimum(code.maximum(begin, origin + skipped), end)
         stop = code.minimum(end, origin + code.maximum(grids.voxels + (step - 1) - voxel, 0) // step)
         yield Stretch(begin, start, code.maximum(start, stop), end, voxel - origin * step)

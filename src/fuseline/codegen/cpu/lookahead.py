@@ -45,7 +45,7 @@ class Lookahead:
             if not any(each.box.grids)
             for series in series_of(each.body)
             for access in dict.fromkeys(series.first.accesses)
-            if _is_worth_fetching(access)
+            if _is_worth_fetching(access) and not series.first.is_halo
         ]
         lines = sum(stream.most_entries(LINE_FLOATS) for stream in streams)
         self._lines = min(MOST_LINES, ceil_divide(lines, turns))

@@ -65,4 +65,5 @@ def _form(segment: Segment) -> Hashable:
         tuple((store.step, numbers[store.access]) for store in segment.stores),
         tuple(access._replace(argument=access.argument == ANCHOR, offset=0) for access in numbers),
         segment.accumulations,
+        segment.span,
     )

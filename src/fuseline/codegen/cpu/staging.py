@@ -16,9 +16,9 @@ from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.transforming import Grid, emit_row_of_transforms, emit_transform
 from fuseline.codegen.cpu.winograd import Matrix
 from fuseline.ir.dead_taps import gradient_cells, live_tap_ranges, read_inputs
-from fuseline.ir.kernels import Body, CorrelateGradient, Filters, Tiled
+from fuseline.ir.kernels import Body, CorrelateGradient, Filters, Tiled, halo_axis
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
-from fuseline.ir.terms import CHANNEL, WIDTH, Shape
+from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Shape
 from fuseline.ir.tiling import IS_WIDTH, Axis, Cut, cut
 
 # So many numbers lose about 1e-7 when summed in float32.
@@ -110,7 +110,11 @@ def batched_cuts(kernel: Tiled) -> tuple[Cut, ...]:
 def locate_box(task: Task, kernel: Tiled, number: Index) -> Place:
     box = kernel.schedule.box
     totals: list[Index] = [task.batch, *(axis.cells for axis in kernel.cuts)]
-    position = unravel(number, [ceil_divide(axis.cells, size) for axis, size in zip(kernel.cuts, box[1:], strict=True)])
+    counts = [ceil_divide(axis.cells, size) for axis, size in zip(kernel.cuts, box[1:], strict=True)]
+    position = list(unravel(number, counts))
+    if (along := halo_axis(kernel)) is not None:
+        # The first boxes need a halo, so they go after the last, and it has the time of the others to arrive.
+        position[along - CHANNEL] = (position[along - CHANNEL] + 1) % counts[along - DEPTH]
     first = [index * size for index, size in zip(position, box, strict=True)]
     cells = [
         size if size == 1 or (isinstance(total, int) and total % size == 0) else task.minimum(size, total - start)

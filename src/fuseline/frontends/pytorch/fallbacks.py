@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.profiler import record_function
 
-from fuseline.frontends.pytorch import tensors, torch_internals
+from fuseline.frontends.pytorch import tensors, torch_internals, transfers
 from fuseline.ir.layout import dense_strides
 from fuseline.ir.program import Fallback
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, ZEROS, Shape, Value, Window
@@ -106,5 +106,6 @@ _OWN: dict[str, Any] = {
         shape, strides, dtype=torch.float32, device="cpu"
     ).bernoulli_(share),
     "sum_shares": lambda shares, shape: shares.sum_to_size(shape).contiguous(),
+    "finish_transfer": transfers.finish,
     "constant": lambda tensor: tensor,
 }

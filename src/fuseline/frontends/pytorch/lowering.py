@@ -33,6 +33,7 @@ _SAME_START = frozenset(
     ("view", "_unsafe_view", "t", "transpose", "permute", "unsqueeze", "squeeze", "expand", "alias", "detach")
 )
 """Views whose first element is their operand's."""
+_COLLECTIVES = ("fuseline.merge_", "fuseline.from_first", "fuseline.exchange", torch_internals.COLLECTIVES)
 
 
 class ChoiceError(DeclinedError):
@@ -72,6 +73,11 @@ class Lowering:
         """What PyTorch is predicted to take for each that has a kernel."""
         self.missed_convolutions: list[str] = []
         """Why each has no kernel."""
+        self.extended: dict[fx.Node, Value] = {}
+        """Fields with their halos, as only a prologue can read them."""
+        self.last_steps: dict[Hashable, Callable[[], object]] = {}
+        """What must be added before the pass under way ends."""
+        self.has_collectives = any(map(_is_collective, module.graph.nodes))
         self._fields: dict[fx.Node, Arranged] = {}
         self._several: dict[fx.Node, list[Any]] = {}
         self._deferred: dict[fx.Node, Deferred] = {}
@@ -94,6 +100,10 @@ class Lowering:
         while node not in self._tensors and _only_changes_strides(node):
             node = node.all_input_nodes[0]
         return self.builder.view(self.tensor(node), wanted.shape, wanted.strides(example.stride()))
+
+    def staged(self, node: fx.Node) -> Value:
+        """The node as the operand of a kernel with a prologue."""
+        return self.extended.get(node) or self.field(node)
 
     def optional_field(self, node: fx.Node | None) -> Value | None:
         return None if node is None else self.field(node)
@@ -186,6 +196,8 @@ class Lowering:
                 if node.op in ("call_function", "get_attr") and (node in late) == backward:
                     self._lower_node(node)
             ends.append(tuple(None if node is None else self.tensor(node) for node in wanted))
+            while self.last_steps:
+                self.last_steps.popitem()[1]()
 
         # Eager backward would not notice a change to these, so ours must not either. It does read running
         # statistics, but lets a training step update them first.
@@ -273,6 +285,17 @@ class Lowering:
             shape = tuple(example.shape)
             raise DeclinedError(f"the kernels take one to five axes, none empty, and a tensor is {shape}")
 
+    def when_needed(self, reason: str) -> Deferred:
+        """Leaves the node being lowered to PyTorch, which runs it no sooner than its result is needed."""
+        node = self.node
+        self.last_steps[node] = lambda: self.tensor(node)
+
+        def fall_back(_: torch.Tensor) -> Value:
+            self._fall_back(node, reason)
+            return self._tensors[node]
+
+        return fall_back
+
     def _fall_back(self, node: fx.Node, reason: str) -> None:
         sources = [source for source in node.all_input_nodes if source.op != "get_attr"]
         example = node.meta.get("val")
@@ -281,10 +304,10 @@ class Lowering:
         arguments, keywords = fx.node.map_aggregate((node.args, node.kwargs), lambda a: self._as_data(a, sources))
         kept = tuple(value is not None for value in values) if several else None
         call = Call(self._as_data(node.target, sources), arguments, keywords, kept)
-        has_effect = node.is_impure() or _is_in_effect_order(node)
-        operation = External(
-            _operator_name(node), reason, call, has_effect, _is_view(node), torch_internals.flops(node)
-        )
+        is_collective, flops = _is_collective(node), torch_internals.flops(node)
+        has_effect = is_collective or node.is_impure() or _is_in_effect_order(node)
+        reason = "it needs the other ranks" if is_collective else reason
+        operation = External(_operator_name(node), reason, call, has_effect, _is_view(node), flops, is_collective)
         self.builder.external(operation, [self.tensor(source) for source in sources], filter(None, values))
         if several:
             self._tuples[node] = values
@@ -323,6 +346,10 @@ def _operator_name(node: fx.Node) -> str:
 def _is_in_effect_order(node: fx.Node) -> bool:
     """Such a node wraps an operator, as the check after `linalg.inv`, and passes a token on to the next."""
     return getattr(node.target, "__name__", "") == "with_effects"
+
+
+def _is_collective(node: fx.Node) -> bool:
+    return str(node.target).startswith(_COLLECTIVES)
 
 
 def _is_view(node: fx.Node) -> bool:

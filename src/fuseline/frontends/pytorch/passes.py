@@ -133,6 +133,9 @@ class _Planned(Exception):
 
 def _require_gain(lowering: Lowering, programs: list[Program]) -> None:
     machine = lowering.options.machine
+    if lowering.has_collectives:
+        # Ranks with pieces of other sizes might choose otherwise, and PyTorch also runs what a trace drops.
+        return
     if machine.target.is_gpu:
         if is_bound_by_launches(programs, machine):
             raise NoGainError("its tensors are so small that the GPU would wait for our launches")

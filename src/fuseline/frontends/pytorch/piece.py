@@ -4,6 +4,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -166,7 +167,9 @@ def _stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Tensors that are apart and have no history, so that a trace builds in neither."""
     seen, stand_ins = set(), []
     for tensor in tensors:
-        memory, alike = torch_internals.memory_identity(tensor), tensor.detach()
+        # DTensor would make an inference tensor, which cannot be a view of an ordinary one.
+        with torch.inference_mode(tensor.is_inference()) if torch_internals.is_global(tensor) else nullcontext():
+            memory, alike = torch_internals.memory_identity(tensor), tensor.detach()
         if memory in seen:
             alike = alike.new_empty_strided(alike.shape, alike.stride()) if is_plain(alike) else alike.clone()
         seen.add(memory)

@@ -15,9 +15,8 @@ from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.attention import Recognising
 from fuseline.frontends.pytorch.driver import current_options, why_no_kernels
 from fuseline.frontends.pytorch.interpolation import interpolate
+from fuseline.frontends.pytorch.planes import CHANNELS_LAST
 from fuseline.frontends.pytorch.tensors import our_dtype
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def run_substituted(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
@@ -69,11 +68,11 @@ def _pad(input: torch.Tensor, pad: Sequence[int], mode: str = "constant", value:
 
 def _laid_out_like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     keeps = x.is_cpu and _is_channels_last(x) and not x.is_contiguous()
-    return result.contiguous(memory_format=_CHANNELS_LAST[x.dim()]) if keeps else result
+    return result.contiguous(memory_format=CHANNELS_LAST[x.dim()]) if keeps else result
 
 
 def _is_channels_last(x: torch.Tensor) -> bool:
-    return x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
+    return x.dim() in CHANNELS_LAST and x.is_contiguous(memory_format=CHANNELS_LAST[x.dim()])
 
 
 def _instance_norm(

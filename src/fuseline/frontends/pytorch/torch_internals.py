@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,8 @@ VERSIONS = "_metadata"
 """The attribute of a state dict in which PyTorch passes each module's version to its loader."""
 LAST_RATES = "_last_lr"
 """In a scheduler's state."""
+COLLECTIVES = "_c10d_functional."
+"""How the operators behind DTensor's conversions begin."""
 NO_REDUCTION, MEAN, SUM = range(3)
 """A loss's `reduction`, as its operator takes it."""
 
@@ -401,9 +403,13 @@ def is_tagged_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
-def layer_name(node: fx.Node) -> str:
-    """The innermost module that the node, or its forward counterpart, was traced in, as `named_modules` spells it."""
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+def layer_name(node: fx.Node | None = None) -> str:
+    """The innermost module that the node, or its forward counterpart, was traced in, as `named_modules` spells it.
+
+    Without a node, it is for the one that is being traced again.
+    """
+    meta = fx.traceback.get_current_meta() if node is None else node.meta
+    stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
     if not stack:
         return ""
     path = list(stack.values())[-1][0]
@@ -548,6 +554,62 @@ def operator_names() -> list[str]:
     """Of all that are registered, as in `aten.add.Tensor`."""
     names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names())
     return [name if name.count(".") == 2 else f"{name}.default" for name in names]
+
+
+def named_arguments(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults of those that were left out."""
+    defaults = {each.name: each.default_value for each in operator._schema.arguments}
+    return defaults | dict(zip(defaults, arguments, strict=False)) | keywords
+
+
+def written_arguments(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def in_parts(operator: Any) -> Callable[..., Any] | None:
+    """If it is made of other operators, a function that calls those. `decompose` may take another way, in Python."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return (
+        partial(operator._op_dk, key) if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) else None
+    )
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What autograd takes it for a view of."""
+    return tensor._base
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it is Dynamo's or AOTAutograd's stand-in."""
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    """Whether it is AOTAutograd's."""
+    return isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor)
+
+
+def group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined,arg-type]
+
+
+def start_sum(term: torch.Tensor, group: Any) -> torch.Tensor:
+    """The sum over the ranks, which travels until an operator or `arrived` needs it."""
+    from torch.distributed import _functional_collectives
+
+    return _functional_collectives.all_reduce(term, "sum", group)  # type: ignore[no-any-return]
+
+
+def arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor in place of one from `start_sum`."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def wait_operator() -> Any:
+    """What a trace has in place of `arrived`. None where PyTorch was built without collectives."""
+    return getattr(getattr(torch.ops._c10d_functional, "wait_tensor", None), "default", None)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

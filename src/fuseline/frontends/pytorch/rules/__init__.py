@@ -7,6 +7,7 @@ from fuseline.frontends.pytorch.rules import (  # noqa: F401
     convolution,
     dropout,
     normalization,
+    ranks,
     reductions,
     rows,
     shapes,

@@ -39,7 +39,7 @@ def convolution(
     filters, shape = lowering.field(weight), lowering.result_shape
     window = _window(filters, stride, padding, dilation, output_padding, groups, len(shape))
     _require_gain(lowering, window, [(lowering.field(x).shape, as_field(shape), transposed, False)])
-    result = lowering.builder.convolve(lowering.field(x), filters, window, transposed, as_field(shape))
+    result = lowering.builder.convolve(lowering.staged(x), filters, window, transposed, as_field(shape))
     return result if bias is None else lowering.builder.add(result, lowering.field(bias))
 
 
@@ -66,6 +66,7 @@ def convolution_backward(
     parts = [(incoming.shape, source.shape, not transposed, False), (*sides, False, True)]
     _require_gain(lowering, window, [part for part, keep in zip(parts, wanted, strict=False) if keep])
     bias_gradient = lowering.channel_sums.get(incoming) or builder.reduce(Statistic.TOTAL, incoming, True)[0]
+    incoming = lowering.staged(gradient)
     # It comes first, as the rest of backward waits for it, and as its kernel may take the weight gradient along.
     input_gradient = builder.convolve(incoming, filters, window, not transposed, source.shape)
     # A transposed convolution is an ordinary one with its two sides swapped.

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, Rule, example_of
+from fuseline.frontends.pytorch.planes import move_indices
 from fuseline.ir.arrangements import Arrangement
 from fuseline.ir.builder import Operand
 from fuseline.ir.operators import DeclinedError
@@ -80,6 +81,6 @@ def only(wanted: list[bool], results: Sequence[Value]) -> Fields:
 
 def source_of(node: Node) -> Node:
     """The operator that made a result which backward has kept."""
-    while node.target in ALIASES or node.target is operator.getitem:
+    while node.target in (*ALIASES, operator.getitem, move_indices):
         node = node.all_input_nodes[0]
     return node

@@ -1,6 +1,6 @@
 """Pooling, interpolation, and padding with a field's own numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,17 +8,14 @@ import torch
 from torch.fx import Node
 
 from fuseline.frontends.pytorch.fallbacks import Call, Named, Operand
-from fuseline.frontends.pytorch.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
+from fuseline.frontends.pytorch.resampling import LINEAR, Maps, decode, resample
 from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu, source_of
 from fuseline.ir import maps
 from fuseline.ir.dtypes import INT64
 from fuseline.ir.layout import as_field, channels_last
 from fuseline.ir.operators import WIDEST_MAX_POOL, DeclinedError, per_axis
 from fuseline.ir.terms import CHANNEL, DEPTH, RANK, AxisMap, External, Shape, Value, Window
-
-Maps = Callable[..., Sequence[AxisMap | None]]
-"""Takes the lengths of the input's and of the output's voxel axes, then the operator's further arguments."""
 
 
 def _voxel_axes(lowering: Lowering, shape: Sequence[int], axes: int | None) -> Shape:
@@ -49,62 +46,15 @@ def _lower_linear(forward: Any, backward: Any, axes: int | None, describe: Maps)
         return lowering.builder.resample(field, list(map(maps.transposed, found)))
 
 
-def _average(
-    inputs: Shape,
-    outputs: Shape,
-    kernel: list[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
-) -> list[AxisMap | None]:
-    axes = len(inputs)
-    taps, steps, pads = (per_axis(numbers, axes)[-axes:] for numbers in (kernel, stride or kernel, padding))
-    # The maps multiply, so a given divisor goes to one axis, and the others only add.
-    divisors = [divisor] + [divisor and 1] * (axes - 1)
-    return list(map(maps.average, inputs, outputs, taps, steps, pads, divisors, [counts_padding] * axes))
+for _each in LINEAR:
+    _lower_linear(*_each)
 
 
-def _adaptive_average(inputs: Shape, outputs: Shape, *_: Any) -> list[AxisMap | None]:
-    return list(map(maps.adaptive_average, inputs, outputs))
-
-
-def _padding(mode: str, inputs: Shape, outputs: Shape, amounts: list[int]) -> list[AxisMap | None]:
-    return [maps.padding(*each, mode) for each in zip(inputs, amounts[-2::-2], amounts[::-2], strict=True)]
-
-
-def _interpolation(
-    inputs: Shape,
-    outputs: Shape,
-    size: Any,
-    scales: list[float] | None,
-    mode: str,
-    align_corners: bool | None,
-    recompute: bool,
-) -> list[AxisMap | None]:
-    geometry = list(zip(inputs, outputs, [None] * len(inputs) if recompute or not scales else scales, strict=True))
-    if not mode.startswith("nearest"):
-        return [maps.linear(*each, bool(align_corners)) for each in geometry]
-    found = [maps.nearest(*each, centred=mode == "nearest-exact") for each in geometry]
-    for matrix, (before, after, scale) in zip(found, geometry, strict=True):
-        # Some of PyTorch's kernels take these two cases by their lengths alone, and some by the scale.
-        if after in (before, 2 * before) and matrix != maps.nearest(before, after, None, centred=False):
-            raise DeclinedError(f"PyTorch's kernels disagree on scaling {before} numbers by {scale}")
-    return found
-
-
-_lower_linear(INTERPOLATE, INTERPOLATE_BACKWARD, None, _interpolation)
-_FAMILIES: dict[str, tuple[Shape, Maps]] = {
-    "avg_pool": ((2, 3), _average),
-    "_adaptive_avg_pool": ((2, 3), _adaptive_average),
-    "reflection_pad": ((1, 2, 3), partial(_padding, "reflect")),
-    "replication_pad": ((1, 2, 3), partial(_padding, "replicate")),
-}
-for _name, (_ranks, _describe) in _FAMILIES.items():
-    for _axes in _ranks:
-        _forward, _backward = (getattr(aten, f"{_name}{_axes}d{suffix}").default for suffix in ("", "_backward"))
-        _lower_linear(_forward, _backward, _axes, _describe)
+@lowers(resample)
+def apply_matrices(lowering: Lowering, x: Node, matrices: str) -> Fields:
+    found = decode(matrices)
+    _voxel_axes(lowering, example_of(x).shape, len(found))
+    return lowering.builder.resample(lowering.staged(x), [*[None] * (RANK - DEPTH - len(found)), *found])
 
 
 def _max_pool(
@@ -118,7 +68,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Fields:
     _voxel_axes(lowering, example_of(x).shape, axes)
-    field, (result, _) = lowering.field(x), lowering.node.meta["val"]
+    field, (result, _) = lowering.staged(x), lowering.node.meta["val"]
     geometry = (
         per_axis(kernel, axes),
         per_axis(stride or kernel, axes),
