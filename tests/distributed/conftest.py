@@ -11,6 +11,16 @@ def join():
 @pytest.fixture(scope="session")
 def on_ranks():
     """on_ranks(size, function, *arguments) gives each rank's result."""
+    yield from running()
+
+
+@pytest.fixture(scope="session")
+def on_spatial_ranks():
+    """Others, since `spatial=True` leaves its mark on a placement."""
+    yield from running()
+
+
+def running():
     worlds = {}
 
     def run(size, function, *arguments):

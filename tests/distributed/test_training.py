@@ -103,7 +103,7 @@ def collectives_of_a_step(compiled):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_step_takes_one_small_collective_for_each_norm_each_way_and_one_for_all_gradients(on_ranks, compiled):
     weights = 16 * 2 * 27 + 16 * 16 * 27 + 16 * 3 + 3
-    moments, loss, sums = (("gloo:all_gather", shape) for shape in ([1, 3, 16], [1, 2], [1, 2, 16]))
+    moments, loss, sums = (("gloo:all_to_all", shape) for shape in ([2, 3, 16], [2, 2], [2, 2, 16]))
     for seen in on_ranks(2, collectives_of_a_step, compiled):
         assert seen == [moments, moments, loss, sums, sums, ("gloo:all_reduce", [weights])]
 

@@ -84,7 +84,7 @@ def backward(
 
     scale = inverse if weight is None else inverse * batch.all_of(weight)
     if training:
-        weight_gradient, bias_gradient = sums = merge_sums(*sums, batch.ranks)
+        weight_gradient, bias_gradient = sums = list(merge_sums(sums[0], sums[1], batch.ranks))
         share = scale * (-x.shape[1] / x.numel())
         slope, shift = per_channel(weight_gradient * inverse * share), per_channel(bias_gradient * share)
         result = shift.addcmul(own - per_channel(mean), slope).addcmul(incoming, per_channel(scale))

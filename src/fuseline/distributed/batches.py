@@ -1,4 +1,4 @@
-"""How the samples of one operator's operands are spread over the ranks."""
+"""How the samples of one operator's operands, and perhaps their planes, are spread over the ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fuseline.distributed import collectives
+from fuseline.distributed.cuts import Cut
+from fuseline.distributed.gradients import summed_early
 from fuseline.distributed.pieces import Sbp, piece_as, wrap
 from fuseline.distributed.sbp import broadcast, partial_sum, split
 
@@ -17,12 +19,21 @@ from fuseline.distributed.sbp import broadcast, partial_sum, split
 class Batch:
     mesh: DeviceMesh
     sbp: Sbp
-    size: int
+    shape: Sequence[int]
+    """Both are those of the first operand with the most axes."""
+    cut: Cut | None = None
 
     @classmethod
-    def of(cls, *tensors: Any) -> "Batch":
+    def of(cls, *tensors: Any, first_cut_axis: int = 2) -> "Batch":
         """From the operands whose first axis is the batch."""
-        return cls(tensors[0].device_mesh, cls.sbp_for(tensors), tensors[0].shape[0])
+        shape, cut, sbp = (
+            max(tensors, key=Tensor.dim).shape,
+            Cut.of(tensors, first_cut_axis),
+            list(cls.sbp_for(tensors)),
+        )
+        if cut:
+            sbp[cut.along] = split(len(shape) + cut.axis)
+        return cls(tensors[0].device_mesh, tuple(sbp), shape, cut)
 
     @staticmethod
     def sbp_for(tensors: Sequence[DTensor]) -> Sbp:
@@ -44,13 +55,25 @@ class Batch:
         return collectives.ranks_along(self.mesh, [axis for axis, each in enumerate(self.sbp) if each.is_shard()])
 
     def own_samples(self, tensor: Any) -> Any:
-        return None if tensor is None else piece_as(tensor, self.sbp)
+        return None if tensor is None else piece_as(tensor, self._sbp_with(tensor.dim()))
+
+    def _sbp_with(self, axes: int) -> Sbp:
+        cut = self.cut
+        return tuple(
+            split(axes + cut.axis) if cut and along == cut.along else each for along, each in enumerate(self.sbp)
+        )
 
     def all_of(self, tensor: Any) -> Any:
         return None if tensor is None else piece_as(tensor, self.everywhere)
 
-    def from_samples(self, piece: Tensor | None) -> Any:
-        return None if piece is None else wrap(piece, (self.size, *piece.shape[1:]), self.mesh, self.sbp)
+    def from_samples(self, piece: Tensor | None, planes: int | None = None) -> Any:
+        """`planes` is the whole's length along the cut, if it is not the operands'."""
+        if piece is None:
+            return None
+        shape = [self.shape[0], *piece.shape[1:]]
+        if self.cut:
+            shape[self.cut.axis] = self.shape[self.cut.axis] if planes is None else planes
+        return wrap(piece, shape, self.mesh, self._sbp_with(piece.dim()))
 
     def from_copy(self, piece: Tensor | None) -> Any:
         return None if piece is None else wrap(piece, piece.shape, self.mesh, self.everywhere)
@@ -58,3 +81,7 @@ class Batch:
     def from_term(self, piece: Tensor | None) -> Any:
         """A sum over this rank's samples."""
         return None if piece is None else wrap(piece, piece.shape, self.mesh, self.sbp_of_sums(self.sbp))
+
+    def from_gradient(self, piece: Tensor | None) -> Any:
+        """A term of the gradient of what all samples use."""
+        return None if piece is None else summed_early(self.from_term(piece))

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh
 
 from fuseline.distributed.placements import is_member
+from fuseline.frontends.pytorch.opaque import opaque
 
 MERGE_MOMENTS, MERGE_SUMS = "fuseline.merge_moments.default", "fuseline.merge_sums.default"
 """In `torch.ops`."""
@@ -29,38 +30,49 @@ def _gather(vectors: Sequence[Tensor], ranks: str) -> Sequence[Tensor]:
     """Each vector from every rank, as [rank, ...]."""
     gathered = torch.stack([vector.double() for vector in vectors])[None]
     for group in _groups[ranks]:
-        parts = [torch.empty_like(gathered) for _ in range(group.size())]
-        distributed.all_gather(parts, gathered, group)
-        gathered = torch.cat(parts)
+        # Each goes straight to each other rank, where `all_gather` would pass it round a ring.
+        copies = torch.cat([gathered] * group.size())
+        distributed.all_to_all_single(gathered := torch.empty_like(copies), copies, group=group)
     return gathered.unbind(1)
 
 
-@torch.library.custom_op("fuseline::merge_moments", mutates_args=())
+@opaque(lambda mean, *_: tuple(mean.new_empty(mean.shape) for _ in range(3)))
 def merge_moments(mean: Tensor, variance: Tensor, count: int, ranks: str) -> tuple[Tensor, Tensor, Tensor]:
     """From the moments of each rank's `count` numbers: the mean, variance and unbiased variance of them all."""
     means, variances, counts = _gather([mean, variance, torch.full_like(mean, count, dtype=torch.float64)], ranks)
-    total = counts.sum(0)
-    centre = (counts * means).sum(0) / total
-    squares = (counts * (variances + (means - centre).square())).sum(0)
-    return centre.to(mean.dtype), (squares / total).to(mean.dtype), (squares / (total - 1)).to(mean.dtype)
+    centre, squares, total = _merged(means, variances, counts, [0])
+    return centre[0].to(mean.dtype), (squares / total)[0].to(mean.dtype), (squares / (total - 1))[0].to(mean.dtype)
 
 
-@torch.library.custom_op("fuseline::merge_sums", mutates_args=())
+@opaque(lambda mean, _, __, groups, *___: tuple(mean.new_empty(len(mean), groups) for _ in range(2)))
+def merge_groups(
+    mean: Tensor, variance: Tensor, count: int, groups: int, eps: float, ranks: str
+) -> tuple[Tensor, Tensor]:
+    """From the moments of each rank's planes as [sample, channel]: each group's mean and inverse deviation."""
+    parts = _gather([mean, variance, torch.full_like(mean, count, dtype=torch.float64)], ranks)
+    means, variances, counts = (torch.unflatten(part, -1, (groups, -1)) for part in parts)
+    centre, squares, total = _merged(means, variances, counts, [0, -1])
+    return centre[0, ..., 0].to(mean.dtype), (squares / total + eps).rsqrt()[0, ..., 0].to(mean.dtype)
+
+
+def _merged(means: Tensor, variances: Tensor, counts: Tensor, axes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the centred sum of squares and the count, with all axes kept."""
+    total = counts.sum(axes, keepdim=True)
+    centre = (counts * means).sum(axes, keepdim=True) / total
+    return centre, (counts * (variances + (means - centre).square())).sum(axes, keepdim=True), total
+
+
+@opaque(lambda first, second, _: (first.new_empty(first.shape), second.new_empty(second.shape)))
 def merge_sums(first: Tensor, second: Tensor, ranks: str) -> tuple[Tensor, Tensor]:
     """Two sums of one shape, over all ranks."""
     firsts, seconds = _gather([first, second], ranks)
     return firsts.sum(0).to(first.dtype), seconds.sum(0).to(second.dtype)
 
 
-@torch.library.custom_op("fuseline::from_first", mutates_args=())
+@opaque(lambda tensor, _: torch.empty_like(tensor))
 def from_first(tensor: Tensor, ranks: str) -> Tensor:
     """The first rank's tensor."""
     message = tensor.clone(memory_format=torch.contiguous_format)
     for group in _groups[ranks]:
         distributed.broadcast(message, distributed.get_global_rank(group, 0), group)
     return torch.empty_like(tensor).copy_(message)
-
-
-from_first.register_fake(lambda tensor, _: torch.empty_like(tensor))
-merge_moments.register_fake(lambda mean, *_: tuple(mean.new_empty(mean.shape) for _ in range(3)))
-merge_sums.register_fake(lambda first, second, _: (first.new_empty(first.shape), second.new_empty(second.shape)))

@@ -8,7 +8,7 @@ import numpy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement
 
-from fuseline.distributed import modules, placements
+from fuseline.distributed import modules, operators, placements, volumes
 from fuseline.distributed.agreement import agree, normalized
 from fuseline.distributed.pieces import Sbp, is_sbp, settled
 from fuseline.distributed.sbp import split
@@ -26,6 +26,7 @@ def to_global(
     sbp: SbpChoice | None = None,
     *,
     per_rank_statistics: bool | None = None,
+    spatial: bool | None = None,
 ) -> Item:
     """Makes a tensor, a module, or the tensors and modules in nested containers global. Every rank must call it.
 
@@ -34,10 +35,20 @@ def to_global(
     differentiable. `sbp` is one for each axis of the placement, or a function from a tensor to that.
 
     A module is converted in place and gets new parameters, so build its optimizer afterwards. Its batch norms use
-    the whole batch's statistics, unless `per_rank_statistics` is true.
+    the whole batch's statistics, unless `per_rank_statistics` is true. With `spatial=True`, an input that is split
+    along a spatial axis stays split through the module and its loss. Both hold until a later call gives them anew.
     """
     if placement is not None and not isinstance(placement, placements.placement):
         raise TypeError(f'to_global: expected a placement, got {placement!r}; write placement("cpu", [0, 1])')
+
+    if spatial and per_rank_statistics:
+        raise ValueError("to_global: with spatial=True no rank has whole samples; leave out per_rank_statistics")
+
+    def finish(module: nn.Module) -> None:
+        modules.adapt_layers(module, per_rank_statistics)
+        state = (placements.placement.of(tensor) for tensor in (*module.parameters(), *module.buffers()))
+        if where := placement or next(state, None):
+            volumes.adapt_layers(module, where, volumes.is_spatial(module) if spatial is None else spatial)
 
     def convert(named: Named) -> list[Tensor]:
         local = [(name, t, _sbp_for(name, t, placement, sbp)) for name, t in named if not isinstance(t, DTensor)]
@@ -53,7 +64,11 @@ def to_global(
                 results.append(local_to_global(tensor, next(wholes), placement))
         return results
 
-    return _apply(item, convert, lambda module: modules.adapt_layers(module, per_rank_statistics))
+    result = _apply(item, convert, finish)
+    for tensor in torch_internals.tree_leaves(result) if spatial else ():
+        if isinstance(tensor, DTensor):
+            operators.keep_volumes_split(tensor.device_mesh)
+    return result
 
 
 def to_local(item: Item) -> Item:
@@ -68,7 +83,11 @@ def to_local(item: Item) -> Item:
     def convert(named: Named) -> list[Tensor]:
         return [global_to_local(tensor) if isinstance(tensor, DTensor) else tensor for _, tensor in named]
 
-    return _apply(item, convert, modules.restore_layers)
+    def finish(module: nn.Module) -> None:
+        modules.restore_layers(module)
+        volumes.restore_layers(module)
+
+    return _apply(item, convert, finish)
 
 
 def to_consistent(item: Item, *arguments: Any, **keywords: Any) -> Item:

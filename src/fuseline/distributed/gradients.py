@@ -1,4 +1,4 @@
-"""Adds up the ranks' gradients of all broadcast parameters in one collective, at the end of backward.
+"""Adds up the ranks' gradients of broadcast parameters: large ones while backward runs, and the rest at its end.
 
 They arrive as partial sums. Left so, they would be right, but an optimizer would reduce each at every use.
 """
@@ -14,9 +14,10 @@ from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor
 
 from fuseline.distributed.pieces import Sbp, move
-from fuseline.distributed.placements import is_member, placement
+from fuseline.distributed.placements import background_groups, is_member, placement
 from fuseline.distributed.sbp import broadcast, partial_sum
 from fuseline.frontends.pytorch import torch_internals
+from fuseline.frontends.pytorch.transfers import EARLY_SUM_BYTES
 
 BUCKET_BYTES = 64 << 20
 """Bounds the copy that a collective works on."""
@@ -24,6 +25,16 @@ _pending: dict[int, Any] = {}
 """The parameters that this backward pass has reached, by their numbers."""
 _numbers = count()
 """Ranks convert their parameters in one order. Backward reaches them in another on a rank that runs other kernels."""
+
+
+def summed_early(terms: DTensor) -> DTensor:
+    """For an operator's rule, as operators come in one order on all ranks, compiled or not."""
+    mesh, piece = terms.device_mesh, torch_internals.piece_of(terms)
+    is_whole = all(each == partial_sum for each in terms.placements) and mesh in background_groups
+    if not is_whole or not is_member(mesh) or terms.numel() * terms.itemsize < EARLY_SUM_BYTES:
+        return terms
+    total = torch_internals.start_sum(piece.contiguous(), background_groups[mesh])
+    return torch_internals.global_tensor(total, mesh, (broadcast,) * mesh.ndim, terms.shape, total.stride())
 
 
 def sum_gradient_after_backward(parameter: DTensor) -> None:
@@ -46,10 +57,14 @@ def _before_accumulating(parameter: Any, gradient: DTensor | None) -> None:
 
 
 def _after_accumulating(number: int, parameter: Any) -> None:
-    if parameter.grad is not None and parameter.grad.placements != parameter.placements:
+    if parameter.grad is not None and (parameter.grad.placements != parameter.placements or _travels(parameter.grad)):
         _pending[number] = parameter
         # Each asks, since a pass that raised an error never ran its callbacks. The first one does the work.
         torch_internals.after_backward(_settle_pending)
+
+
+def _travels(gradient: DTensor) -> bool:
+    return type(torch_internals.piece_of(gradient)) is not Tensor
 
 
 def _settle_pending() -> None:
@@ -64,6 +79,14 @@ def settle(parameters: Iterable[Any]) -> None:
     buckets = defaultdict(list)
     for parameter in (parameter for parameter in parameters if parameter.grad is not None):
         gradient, sbp = parameter.grad, parameter.placements
+        if _travels(gradient):
+            piece, layout = (
+                torch_internals.arrived(torch_internals.piece_of(gradient)),
+                (gradient.shape, gradient.stride()),
+            )
+            parameter.grad = gradient = torch_internals.global_tensor(
+                piece, gradient.device_mesh, gradient.placements, *layout
+            )
         if axes := _summed_axes(gradient.placements, sbp):
             piece, mesh = torch_internals.piece_of(gradient), gradient.device_mesh
             buckets[mesh, axes, piece.dtype].append(piece)

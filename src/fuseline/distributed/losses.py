@@ -40,7 +40,7 @@ def _unreduced(place: int, arguments: tuple[Any, ...], like: Tensor) -> tuple[li
 
 def _elementwise(place: int, operator: Any, *arguments: Any) -> Any:
     unreduced, reduction = _unreduced(place, arguments, x := arguments[0])
-    losses = on_each_sample(Roles(), operator, *unreduced)
+    losses = on_each_sample(Roles(first_cut_axis=1), operator, *unreduced)
     if reduction == NO_REDUCTION:
         return losses if x.dim() else losses.sum()
     return losses.sum() / (x.numel() if reduction == MEAN else 1)
@@ -48,7 +48,9 @@ def _elementwise(place: int, operator: Any, *arguments: Any) -> Any:
 
 def _elementwise_backward(place: int, operator: Any, *arguments: Any) -> Any:
     (gradient, *others), reduction = _unreduced(place, arguments, x := arguments[1])
-    result = on_each_sample(Roles(), operator, gradient, *others) / (x.numel() if reduction == MEAN else 1)
+    result = on_each_sample(Roles(first_cut_axis=1), operator, gradient, *others) / (
+        x.numel() if reduction == MEAN else 1
+    )
     return result if x.dim() else result.sum()
 
 

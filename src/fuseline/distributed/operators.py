@@ -11,13 +11,15 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fuseline.distributed import batch_norm, lists, losses, randomness, reductions, samplewise
-from fuseline.distributed.pieces import piece_as, without_terms, wrap
+from fuseline.distributed import batch_norm, lists, losses, randomness, reductions, samplewise, spatial
+from fuseline.distributed.cuts import spatial_meshes
+from fuseline.distributed.pieces import piece_as, tensors_in, without_terms, wrap
 from fuseline.distributed.placements import is_member, is_ours, placement
 from fuseline.distributed.sbp import broadcast, partial_sum
+from fuseline.distributed.spatial.gathering import on_copies
 
 Rule = Callable[..., Any]
 
@@ -28,11 +30,22 @@ def register() -> None:
     They are for DTensor itself. A subclass would lose them in `redistribute` and `from_local`, which return the base
     class, and PyTorch 2.11 never asks a subclass.
     """
+    _register(_RULES)
+
+
+def keep_volumes_split(mesh: DeviceMesh) -> None:
+    """A split volume must pass no operator unseen, so all the others get a rule too."""
+    if not spatial_meshes:
+        _register(dict.fromkeys(spatial.operator_names(), on_copies) | _RULES)
+    spatial_meshes.add(mesh)
+
+
+def _register(rules: dict[str, Rule]) -> None:
     with _registering:
-        for name in list(_unregistered):
+        for name in rules.keys() - _registered:
             operator: Any = reduce(getattr, name.split("."), torch.ops)
-            torch.library.register_torch_dispatch(operator, DTensor, partial(_on_our_meshes, _unregistered[name]))
-            del _unregistered[name]
+            torch.library.register_torch_dispatch(operator, DTensor, partial(_on_our_meshes, rules[name]))
+            _registered.add(name)
 
 
 def _rules() -> dict[str, Rule]:
@@ -47,14 +60,22 @@ def _rules() -> dict[str, Rule]:
 def _on_our_meshes(
     rule: Rule, _class: type, operator: Any, _types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
-    leaves = (leaf for a in (*arguments, *keywords.values()) for leaf in (a if isinstance(a, list | tuple) else (a,)))
-    if any(isinstance(leaf, DTensor) and is_ours(leaf.device_mesh) for leaf in leaves):
-        return rule(operator, *arguments, **keywords)
-    return NotImplemented
+    ours = [leaf for leaf in tensors_in(arguments, keywords) if isinstance(leaf, DTensor) and is_ours(leaf.device_mesh)]
+    if spatial_meshes and spatial.takes(operator, arguments, ours):
+        _require_one_place(operator, arguments, keywords, numbers_pass=True)
+        return spatial.apply(rule, operator, arguments, keywords)
+    return rule(operator, *arguments, **keywords) if ours else NotImplemented
 
 
 def _in_one_place(rule: Rule, operator: Any, *arguments: Any, **keywords: Any) -> Any:
-    tensors = [argument for argument in (*arguments, *keywords.values()) if isinstance(argument, Tensor)]
+    _require_one_place(operator, arguments, keywords)
+    return rule(operator, *arguments, **keywords)
+
+
+def _require_one_place(operator: Any, arguments: Any, keywords: dict[str, Any], numbers_pass: bool = False) -> None:
+    tensors = [
+        leaf for leaf in tensors_in(arguments, keywords) if isinstance(leaf, DTensor) or leaf.dim() or not numbers_pass
+    ]
     first = next(tensor for tensor in tensors if isinstance(tensor, DTensor))
     for tensor in tensors:
         if not isinstance(tensor, DTensor):
@@ -67,7 +88,6 @@ def _in_one_place(rule: Rule, operator: Any, *arguments: Any, **keywords: Any) -
                 f"{operator.overloadpacket} got tensors on {placement.of(first)} and on {placement.of(tensor)}; "
                 "move one with to_global(tensor, placement)"
             )
-    return rule(operator, *arguments, **keywords)
 
 
 def _divide(operator: Any, dividend: Any, divisor: Any) -> Any:
@@ -97,5 +117,6 @@ def _fill(_: Any, tensor: DTensor, value: Any) -> DTensor:
     return tensor
 
 
-_unregistered = _rules()
+_RULES = _rules()
+_registered: set[str] = set()
 _registering = threading.Lock()

@@ -1,7 +1,7 @@
 """Between a global tensor and this rank's piece of it, with no regard for gradients."""
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy
 import torch
@@ -15,6 +15,12 @@ from fuseline.distributed.shares import Share, own_box, shares_of, transfer
 from fuseline.frontends.pytorch import torch_internals
 
 Sbp = tuple[Placement, ...]
+
+
+def tensors_in(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """Of an operator's call."""
+    leaves = (leaf for a in (*arguments, *keywords.values()) for leaf in (a if isinstance(a, list | tuple) else (a,)))
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def axis_order(tensor: Tensor) -> tuple[int, ...]:

@@ -16,6 +16,8 @@ from fuseline.distributed import world
 
 _AXIS_PREFIX = "fuseline_"
 """In the names of our meshes' axes. It tells them from other libraries' meshes, also in a deep copy."""
+background_groups: dict[DeviceMesh, Any] = {}
+"""Of all of a mesh's ranks, with connections of its own, so that a long message holds no short one up."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -85,6 +87,8 @@ def _mesh(where: placement, _world: object) -> DeviceMesh:
     names = tuple(f"{_AXIS_PREFIX}{axis}" for axis in range(grid.dim()))
     with world.making_groups():
         mesh = DeviceMesh(where.type, grid, mesh_dim_names=names)
+        if grid.numel() > 1:
+            background_groups[mesh] = distributed.new_group(grid.flatten().tolist(), world.timeout())
     for group in mesh.get_all_groups() if is_member(mesh) else ():
         if group is not distributed.group.WORLD:
             group.set_timeout(world.timeout())

@@ -17,7 +17,7 @@ def _extreme(place: int, operator: Any, x: Any, *arguments: Any, **keywords: Any
     axes = [axes] if isinstance(axes, int) else axes
     if x.dim() and axes and all(axis % x.dim() for axis in axes):
         return on_each_sample(Roles(), operator, x, *arguments, **keywords)
-    batch = Batch(x.device_mesh, x.placements, 0)
+    batch = Batch(x.device_mesh, x.placements, x.shape)
     return torch_internals.tree_map_only(Tensor, batch.from_copy, operator(batch.all_of(x), *arguments, **keywords))
 
 

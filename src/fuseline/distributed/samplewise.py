@@ -19,6 +19,8 @@ class Roles:
     size: int | None = None
     """The batch size, or a shape that starts with it."""
     backward: bool = False
+    first_cut_axis: int = 2
+    """A volume that is split along this axis or a later one may stay so."""
 
 
 def on_each_sample(roles: Roles, operator: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -27,13 +29,16 @@ def on_each_sample(roles: Roles, operator: Any, *arguments: Any, **keywords: Any
     if not isinstance(results, tuple | list):
         return batch.from_samples(results)
     first, *others = results
-    return batch.from_samples(first), *map(batch.from_term if roles.backward else batch.from_samples, others)
+    return batch.from_samples(first), *map(batch.from_gradient if roles.backward else batch.from_samples, others)
 
 
 def localized(roles: Roles, arguments: tuple[Any, ...]) -> tuple[Batch, list[Any]]:
     places = [i for i, argument in enumerate(arguments) if isinstance(argument, DTensor) and i not in roles.shared]
-    batch, local = Batch.of(*(arguments[place] for place in places)), list(arguments)
-    if any(arguments[place].shape[0] != batch.size for place in places):
+    batch, local = (
+        Batch.of(*(arguments[place] for place in places), first_cut_axis=roles.first_cut_axis),
+        list(arguments),
+    )
+    if any(arguments[place].shape[0] != batch.shape[0] for place in places):
         shapes = " and ".join(str(tuple(arguments[place].shape)) for place in places)
         raise ValueError(f"global tensors of shapes {shapes} were expected to hold the same samples")
     for place in places:

@@ -18,11 +18,12 @@ class Module(torch.nn.Module):
         sbp: "conversion.SbpChoice | None" = None,
         *,
         per_rank_statistics: bool | None = None,
+        spatial: bool | None = None,
     ) -> Self:
         """Converts all parameters, gradients and buffers in place. See `fuseline.distributed.to_global`."""
         from fuseline.distributed import to_global
 
-        return to_global(self, placement, sbp, per_rank_statistics=per_rank_statistics)
+        return to_global(self, placement, sbp, per_rank_statistics=per_rank_statistics, spatial=spatial)
 
     def to_local(self) -> Self:
         """Keeps this rank's piece of each parameter, gradient and buffer."""

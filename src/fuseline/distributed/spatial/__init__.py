@@ -1,0 +1,55 @@
+"""Rules under which a volume that is split along a spatial axis stays split. What has none is gathered.
+
+DTensor gets only those operators that leave the split axis alone. Of the others, it would move a whole volume in
+silence for some, and is wrong on uneven pieces for some.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fuseline.distributed import batch_norm, lists, losses, randomness
+from fuseline.distributed.cuts import spatial_meshes
+from fuseline.distributed.pieces import tensors_in
+from fuseline.distributed.placements import is_member
+from fuseline.distributed.spatial import convolution, group_norm, local, pooling, reductions, resampling, views
+from fuseline.distributed.spatial.gathering import CannotStaySplitError, cut_axes, on_gathered
+from fuseline.frontends.pytorch import torch_internals
+
+_MODULES = convolution, group_norm, local, pooling, reductions, resampling, views
+_RULES: dict[str, Callable[..., Any]] = {name: rule for module in _MODULES for name, rule in module.RULES.items()}
+_AS_FOR_SAMPLES = {*batch_norm.RULES, *losses.RULES, *randomness.RULES, "aten._local_scalar_dense.default"}
+"""Their rules for a split batch hold for a split volume too."""
+_READ_NO_NUMBERS = ("aten.new_", "aten.sym_", "aten.is_", "aten.size", "aten.stride", "aten.dim.", "aten.numel")
+
+
+def operator_names() -> list[str]:
+    names = (name for name in torch_internals.operator_names() if name.startswith("aten."))
+    return [name for name in names if not name.startswith(_READ_NO_NUMBERS)]
+
+
+def takes(operator: Any, arguments: Sequence[Any], tensors: Sequence[DTensor]) -> bool:
+    if not any(map(cut_axes, tensors)) and not (tensors and views.makes_volume(operator, arguments)):
+        return False
+    return tensors[0].device_mesh in spatial_meshes and str(operator) not in lists.RULES
+
+
+def apply(usual: Callable[..., Any], operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """`usual` is the operator's rule for a split batch."""
+    name, tensors = str(operator), [each for each in tensors_in(arguments, keywords) if isinstance(each, DTensor)]
+    # Only in inference mode do operators arrive that are made of others.
+    if name not in _RULES and (in_parts := torch_internals.in_parts(operator)):
+        return in_parts(*arguments, **keywords)
+    rule = usual if name in _AS_FOR_SAMPLES else _RULES.get(name)
+    rule = rule or (local.pointwise if torch.Tag.pointwise in operator.tags else None)
+    try:
+        if any(len(cut_axes(tensor)) > 1 for tensor in tensors):
+            raise CannotStaySplitError("it is split along two axes of the grid", keeping=1)
+        if rule is None or not is_member(tensors[0].device_mesh):
+            raise CannotStaySplitError(f"{operator.overloadpacket} has no rule for its pieces")
+        result = rule(operator, *arguments, **keywords)
+    except CannotStaySplitError as reason:
+        return on_gathered(reason, operator, arguments, keywords)
+    return usual(operator, *arguments, **keywords) if result is NotImplemented else result
