@@ -46,7 +46,8 @@ def explain(model: Any, /, *inputs: Any, **keywords: Any) -> Report:
 
     It takes a module, a loaded model or a model's file. For a module in training mode that is a forward and a backward
     pass, and otherwise inference. It runs a copy, so the weights, buffers, gradients and random state stay as they are,
-    and the module need not be compiled.
+    and the module need not be compiled. For a global module all ranks call it, and each gets the memory and the traffic
+    of all.
     """
     if loaded := as_loaded(model, "explain"):
         arrays = inputs_for(loaded, inputs, keywords)

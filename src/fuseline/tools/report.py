@@ -2,7 +2,7 @@
 
 import io
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,26 @@ class FallbackReport:
     layers: list[str]
 
 
+@dataclass(frozen=True)
+class Traffic:
+    kind: str
+    """Halos, statistics, gathers or sums."""
+    messages: int
+    bytes: int
+    """What the rank puts in. A ring passes a sum's on twice, and a gather's once for each other rank."""
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    measured_seconds: float
+    state_bytes: int
+    """Of its parameters and buffers."""
+    peak_bytes: int
+    traffic: list[Traffic]
+    """In one step."""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """The result of `fuseline.explain`. It prints as a table, in a notebook too."""
@@ -71,6 +91,8 @@ class Report:
     """In one forward pass."""
     convolutions_in_kernels: int = 0
     fallbacks_run_in: str = "PyTorch"
+    ranks: list[RankReport] = field(default_factory=list)
+    """For a global model, all of them. The other fields are this rank's own."""
 
     @property
     def measured_seconds(self) -> float:
@@ -139,6 +161,7 @@ class Report:
             "Not captured": _ms(self.uncaptured_seconds),
             "Peak memory": f"{self.peak_bytes / 1e6:.1f} MB",
             "Ceilings": f"{self.peak_flops_per_second / 1e9:.0f} GFLOP/s, {self.peak_bytes_per_second / 1e9:.0f} GB/s",
+            **{f"Rank {each.rank}": _rank_summary(each) for each in self.ranks},
         }
 
     def _view(self) -> dict[str, Any]:
@@ -147,6 +170,12 @@ class Report:
 
 def _fused_layers(kernel: KernelReport) -> str:
     return "with " + ", ".join(kernel.layers[1:]) if kernel.layers[1:] else ""
+
+
+def _rank_summary(rank: RankReport) -> str:
+    sent = ", ".join(f"{each.bytes / 1e6:.3g} MB in {each.messages} {each.kind}" for each in rank.traffic)
+    memory = f"peak {rank.peak_bytes / 1e6:.1f} MB, state {rank.state_bytes / 1e6:.1f} MB"
+    return f"{_ms(rank.measured_seconds)}, {memory}; sends {sent or 'nothing'}"
 
 
 def _ms(seconds: float) -> str:

@@ -15,12 +15,12 @@ from fuseline.frontends.pytorch.in_place import uncompile
 from fuseline.plan.options import Options
 
 
-def plain_copy(model: nn.Module, caller: str) -> nn.Module:
+def plain_copy(model: nn.Module, caller: str, takes_global: bool = False) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: expected a torch.nn.Module, got {type(model).__name__}")
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError(f"{caller}: this {type(model).__name__} has lazy layers; call it once first")
-    if any(map(torch_internals.is_global, (*model.parameters(), *model.buffers()))):
+    if not takes_global and any(map(torch_internals.is_global, (*model.parameters(), *model.buffers()))):
         raise ValueError(
             f"{caller}: this {type(model).__name__} is global; pass it before to_global, or after to_local"
         )

@@ -17,14 +17,22 @@ from fuseline.tools.timing import clock
 
 
 def explain_module(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Report:
-    twin = compile(plain_copy(model, "explain"), freeze=is_frozen(model))
+    twin = compile(plain_copy(model, "explain", takes_global=True), freeze=is_frozen(model))
     options = options_on(device := device_of(model, (inputs, keywords)), is_frozen(model))
+    leaves = torch_internals.tree_leaves((inputs, keywords, [*model.parameters()]))
+    is_global = any(map(torch_internals.is_global, leaves))
     with keeping_random_state(device), torch.set_grad_enabled(model.training):
+        if is_global:
+            from fuseline.tools import ranks
+
+            ranks.sum_gradients_of(twin)
         _, *steps = (timed_step(twin, *fresh((inputs, keywords))) for _ in range(1 + STEPS))
         counts = count_convolutions(twin, inputs, keywords)
-    return report_of(
-        Observed(type(model).__name__, model.training, "PyTorch", steps, counts), options, measure_ceilings
-    )
+        arguments = fresh((inputs, keywords))
+        traffic = ranks.traffic_of(lambda: timed_step(twin, *arguments)) if is_global else []
+    observed = Observed(type(model).__name__, model.training, "PyTorch", steps, counts)
+    report = report_of(observed, options, measure_ceilings)
+    return ranks.with_all_ranks(report, twin, traffic) if is_global else report
 
 
 def timed_step(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[float, list[Event]]:
