@@ -194,7 +194,8 @@ class Builder:
 
     def resample(self, x: Value, maps: Sequence[AxisMap | None], fill: float = 0.0) -> Value:
         if not any(maps):
-            return self.apply(Function.COPY, x)
+            is_extended = x in self._makers and isinstance(self._makers[x].operation, Extend)
+            return self.staged(x) if is_extended else self.apply(Function.COPY, x)
         extent = (axis.outputs if axis else size for axis, size in zip(maps, x.shape[DEPTH:], strict=True))
         return self._add(Resample(tuple(maps), fill), (self._convertible(x),), (*x.shape[:DEPTH], *extent))[0]
 
