@@ -265,6 +265,36 @@ def test_misuse_is_refused_on_all_ranks(on_spatial_ranks):
     on_spatial_ranks(2, misuse)
 
 
+COPIES = {
+    "a plane": lambda x: x[:, :, 0],
+    "a chunk": lambda x: x.chunk(2, 2)[0],
+    "flattened": lambda x: x.view(-1),
+    "detached": lambda x: x[:, :, 1:3].detach(),
+    "a slice of a slice": lambda x: x[:, :, 1:][:, :, 1:],
+}
+
+
+def using_a_copy(name):
+    spatial(nn.Identity())
+    x = spread(torch.randn(2, 2, 7, 3, 3), placement.all("cpu"), sbp.split(2))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", GATHERS)
+        view = COPIES[name](x)
+        for write in (view.zero_, view.normal_):
+            with pytest.raises(RuntimeError, match="would not reach the original"):
+                write()
+        view.clone().zero_()
+        x[:, 0].zero_()
+        with pytest.raises(RuntimeError, match="lacks what was written to the original"):
+            view + 1
+        assert whole(COPIES[name](x) + 1).equal(COPIES[name](whole(x)) + 1)
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_a_view_across_the_cut_never_differs_from_its_original_in_silence(on_spatial_ranks, name):
+    on_spatial_ranks(2, using_a_copy, name)
+
+
 def in_inference_mode():
     model = nn.Sequential(
         nn.Conv3d(2, 4, 3, padding=1), nn.BatchNorm3d(4), nn.MaxPool3d(2), nn.Upsample(scale_factor=2)

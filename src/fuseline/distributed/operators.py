@@ -19,6 +19,7 @@ from fuseline.distributed.cuts import spatial_meshes
 from fuseline.distributed.pieces import piece_as, tensors_in, without_terms, wrap
 from fuseline.distributed.placements import is_member, is_ours, placement
 from fuseline.distributed.sbp import broadcast, partial_sum
+from fuseline.distributed.spatial.copies import check_use
 from fuseline.distributed.spatial.gathering import on_copies
 
 Rule = Callable[..., Any]
@@ -61,6 +62,7 @@ def _on_our_meshes(
     rule: Rule, _class: type, operator: Any, _types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     ours = [leaf for leaf in tensors_in(arguments, keywords) if isinstance(leaf, DTensor) and is_ours(leaf.device_mesh)]
+    check_use(operator, arguments, keywords, ours)
     if spatial_meshes and spatial.takes(operator, arguments, ours):
         _require_one_place(operator, arguments, keywords, numbers_pass=True)
         return spatial.apply(rule, operator, arguments, keywords)

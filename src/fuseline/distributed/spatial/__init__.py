@@ -14,7 +14,7 @@ from fuseline.distributed import batch_norm, lists, losses, randomness
 from fuseline.distributed.cuts import spatial_meshes
 from fuseline.distributed.pieces import tensors_in
 from fuseline.distributed.placements import is_member
-from fuseline.distributed.spatial import convolution, group_norm, local, pooling, reductions, resampling, views
+from fuseline.distributed.spatial import convolution, copies, group_norm, local, pooling, reductions, resampling, views
 from fuseline.distributed.spatial.gathering import CannotStaySplitError, cut_axes, on_gathered
 from fuseline.frontends.pytorch import torch_internals
 
@@ -51,5 +51,9 @@ def apply(usual: Callable[..., Any], operator: Any, arguments: tuple[Any, ...], 
             raise CannotStaySplitError(f"{operator.overloadpacket} has no rule for its pieces")
         result = rule(operator, *arguments, **keywords)
     except CannotStaySplitError as reason:
-        return on_gathered(reason, operator, arguments, keywords)
-    return usual(operator, *arguments, **keywords) if result is NotImplemented else result
+        result = on_gathered(reason, operator, arguments, keywords)
+    if result is NotImplemented:
+        return usual(operator, *arguments, **keywords)
+    if operator.is_view:
+        copies.note_views(tensors[0], result)
+    return result

@@ -48,8 +48,7 @@ def on_gathered(
     wholes = {id(tensor): _gathered(tensor, reason.keeping) for tensor in tensors}
     local, named = torch_internals.tree_map_only(DTensor, lambda tensor: wholes[id(tensor)], (arguments, keywords))
     result = operator(*local, **named)
-    given = torch_internals.named_arguments(operator, arguments, keywords)
-    written = tensors_in([given[name] for name in torch_internals.written_arguments(operator)], {})
+    written = tensors_in(torch_internals.written_arguments(operator, arguments, keywords), {})
     for tensor in (each for each in written if wholes.get(id(each), each) is not each):
         if is_member(tensor.device_mesh):
             torch_internals.piece_of(tensor).copy_(piece_as(wholes[id(tensor)], tensor.placements))

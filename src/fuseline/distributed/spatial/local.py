@@ -22,13 +22,10 @@ def on_own_planes(
 ) -> Any:
     """Operands line up at their last axes, from which these count. It works `along` some. Results lack `removed`."""
     tensors = [each for each in tensors_in(arguments, keywords) if isinstance(each, DTensor)]
-    given = torch_internals.named_arguments(operator, arguments, keywords)
-    written = [given[name] for name in torch_internals.written_arguments(operator)]
+    written = torch_internals.written_arguments(operator, arguments, keywords)
     mesh, splits = tensors[0].device_mesh, _splits(written or tensors, tensors, along)
     if not any(splits) or any(without_terms(each.placements) != each.placements for each in written):
         raise CannotStaySplitError(f"{operator.overloadpacket} works across its planes, or writes to a whole tensor")
-    for tensor in written:
-        _require_true_view(tensor)
 
     def own(tensor: DTensor) -> Tensor:
         return _own_part(tensor, tuple(_sbp_of(tensor, each) for each in splits))
@@ -89,19 +86,6 @@ def _own_part(tensor: DTensor, sbp: Sbp) -> Tensor:
     cut = Cut(tensor.device_mesh, index, each.dim)
     planes = cut.planes(tensor.shape[each.dim])[cut.me]
     return piece_as(tensor, (*sbp[:index], broadcast, *sbp[index + 1 :])).narrow(each.dim, planes.start, len(planes))
-
-
-def _require_true_view(tensor: DTensor) -> None:
-    base, identity = torch_internals.base_of(tensor), torch_internals.memory_identity
-    if (
-        base is not None
-        and not torch_internals.is_functional(torch_internals.piece_of(tensor))
-        and identity(base) != identity(tensor)
-    ):
-        raise RuntimeError(
-            f"this tensor of shape {tuple(tensor.shape)} was sliced or reshaped across the planes of a split volume, "
-            "so it is a copy, and writing to it would not reach the original; use torch.where, or clone it first"
-        )
 
 
 def pointwise(operator: Any, *arguments: Any, **keywords: Any) -> Any:

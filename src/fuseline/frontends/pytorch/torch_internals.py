@@ -562,8 +562,11 @@ def named_arguments(operator: Any, arguments: Sequence[Any], keywords: dict[str,
     return defaults | dict(zip(defaults, arguments, strict=False)) | keywords
 
 
-def written_arguments(operator: Any) -> list[str]:
-    return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+def written_arguments(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+    if not operator._schema.is_mutable:
+        return []
+    given = named_arguments(operator, arguments, keywords)
+    return [given[each.name] for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
 def in_parts(operator: Any) -> Callable[..., Any] | None:
@@ -572,11 +575,6 @@ def in_parts(operator: Any) -> Callable[..., Any] | None:
     return (
         partial(operator._op_dk, key) if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) else None
     )
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """What autograd takes it for a view of."""
-    return tensor._base
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
