@@ -98,6 +98,15 @@ def test_on_some_of_the_ranks(on_spatial_ranks, name):
     assert on_spatial_ranks(4, on_other_ranks, name, [1, 3], (sbp.split(2),))[1] == (sbp.split(2),)
 
 
+def with_a_plane_left_over():
+    for layer in (nn.AvgPool3d(2), nn.Upsample(scale_factor=0.5, mode="trilinear")):
+        compare(layer, torch.randn(1, 2, 7, 4, 4, dtype=torch.float64), where=placement("cpu", [0, 1, 2]))
+
+
+def test_a_rank_whose_planes_no_output_reads(on_spatial_ranks):
+    on_spatial_ranks(4, with_a_plane_left_over)
+
+
 def compiled_layer(name, shape, axis):
     layers = nn.Conv3d(4, 4, 1), nn.Tanh(), LAYERS[name](), nn.Tanh()
     (y,), ran = compare(randomized(nn.Sequential(*layers)), torch.randn(shape), (sbp.split(axis),), compiled=True)

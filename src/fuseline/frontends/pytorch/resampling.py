@@ -142,4 +142,4 @@ def _along(x: Tensor, axis: int, matrix: AxisMap) -> Tensor:
     terms = terms.to(torch.promote_types(x.dtype, torch.float32))
     terms *= terms.new_tensor(matrix.weights).view(-1, *[1] * (x.dim() - axis - 1))
     result = terms.new_zeros(*x.shape[:axis], matrix.outputs, *x.shape[axis + 1 :])
-    return result.index_add_(axis, torch.repeat_interleave(torch.tensor(counts, device=x.device)), terms)
+    return result.index_add_(axis, torch.repeat_interleave(sources.new_tensor(counts)).to(x.device), terms)
