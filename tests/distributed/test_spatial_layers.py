@@ -24,6 +24,12 @@ def function(body):
     return lambda: Function(lambda _, x: body(x))
 
 
+def masked(x):
+    x = x.clone()
+    x[x < 0] = 0.5
+    return x
+
+
 LAYERS = {
     "convolution": lambda: nn.Conv3d(4, 3, 3, padding=1),
     "no padding": lambda: nn.Conv3d(4, 3, 3),
@@ -53,6 +59,10 @@ LAYERS = {
     "activations": lambda: nn.Sequential(nn.PReLU(4), nn.GELU(), nn.SiLU(), nn.ELU(inplace=True), nn.Softmax(1)),
     "channels": function(lambda x: torch.cat([x[:, 1:], *x.chunk(2, 1), x[:, 0].unsqueeze(1), x.amax(1, True)], 1)),
     "crops": function(lambda x: x[:, :, 1:-1, 1:, :-1] + x[:, :, :-2, :-1, 1:].flip(2, 3)),
+    "repeating": function(lambda x: x.repeat(2, 1, 3, 1, 1, 1)[1].repeat(1, 2, 1, 1, 1)),
+    "masking": function(masked),
+    "counting": function(lambda x: x * (x > 2).count_nonzero((2, 3))[..., None, None, :] * (x > 2).any(2, True)),
+    "new with more channels": function(lambda x: x[:, :1].new_ones(x.shape).mul_(x)),
     "steps": function(lambda x: x[:, :, 1::2, ::2, ::3]),
     "gate": function(lambda x: x * functional.adaptive_avg_pool3d(x, 1).sigmoid() + x.amax((2, 3, 4), True)),
     "gate from a window": function(lambda x: x * functional.avg_pool3d(x, x.shape[2:]).tanh()),

@@ -22,7 +22,15 @@ _MODULES = convolution, group_norm, local, pooling, reductions, resampling, view
 _RULES: dict[str, Callable[..., Any]] = {name: rule for module in _MODULES for name, rule in module.RULES.items()}
 _AS_FOR_SAMPLES = {*batch_norm.RULES, *losses.RULES, *randomness.RULES, "aten._local_scalar_dense.default"}
 """Their rules for a split batch hold for a split volume too."""
-_READ_NO_NUMBERS = ("aten.new_", "aten.sym_", "aten.is_", "aten.size", "aten.stride", "aten.dim.", "aten.numel")
+_READ_NO_NUMBERS = (
+    "aten.new_empty_strided",
+    "aten.sym_",
+    "aten.is_",
+    "aten.size",
+    "aten.stride",
+    "aten.dim.",
+    "aten.numel",
+)
 
 
 def operator_names() -> list[str]:

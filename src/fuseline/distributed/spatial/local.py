@@ -1,8 +1,10 @@
 """Operators that each rank runs on its own planes: pointwise ones, and those that work along other axes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
@@ -118,6 +120,28 @@ def _indexed(operator: Any, x: Any, axis: int, index: Any, *others: Any, **keywo
     return along_dim(operator, x, axis, index, *others, **keywords)
 
 
+def _repeat(operator: Any, x: Any, times: Sequence[int]) -> Any:
+    return on_own_planes(operator, (x, times), {}, [axis for axis in range(-len(times), 0) if times[axis] != 1])
+
+
+def _put(fill: Any, _: Any, x: Any, indices: Sequence[Any], value: Any, accumulate: bool = False) -> Any:
+    """For `x[mask] = number`."""
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype != torch.bool or mask.shape != x.shape or value.dim() or accumulate:
+        raise CannotStaySplitError("an indexed assignment needs a mask of the tensor's shape, and a single number")
+    return fill(x, mask, value)
+
+
+def _new(operator: Any, x: Any, sizes: Sequence[int], *others: Any, **keywords: Any) -> Any:
+    """The gradients of `gather` and `max` start from one with more channels, which DTensor would make whole."""
+    splits = {each.dim for each in x.placements if isinstance(each, Shard)}
+    if len(sizes) != x.dim() or any(sizes[axis] != x.shape[axis] for axis in splits):
+        return NotImplemented
+    piece = torch_internals.piece_of(x)
+    own = [piece.shape[axis] if axis in splits else size for axis, size in enumerate(sizes)]
+    return wrap(operator(piece, own, *others, **keywords), sizes, x.device_mesh, without_terms(x.placements))
+
+
 def named_rules(rule: Callable[..., Any], names: str) -> dict[str, Callable[..., Any]]:
     return {f"aten.{name}{'' if '.' in name else '.default'}": rule for name in names.split()}
 
@@ -138,6 +162,10 @@ RULES = {
     **named_rules(along_dim, "cat _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"),
     **named_rules(along_dim, "cumsum cumprod glu glu_backward sort topk"),
     **named_rules(_indexed, "gather scatter.src scatter.value scatter_.src scatter_.value scatter_add scatter_add_"),
-    **named_rules(reduced_along_dim, "argmax argmin max.dim min.dim logsumexp prod.dim_int any.dim all.dim"),
+    **named_rules(reduced_along_dim, "argmax argmin max.dim min.dim logsumexp prod.dim_int"),
     **named_rules(along_dims, "roll"),
+    **named_rules(_repeat, "repeat"),
+    **named_rules(partial(_put, torch.ops.aten.masked_fill.Tensor), "index_put"),
+    **named_rules(partial(_put, torch.ops.aten.masked_fill_.Tensor), "index_put_"),
+    **named_rules(_new, "new_empty new_zeros new_ones new_full"),
 }

@@ -54,6 +54,10 @@ def _norm(_: Any, x: Any, order: float = 2, dim: Any = None, keepdim: bool = Fal
     return norm.to((dtype or x.dtype).to_real())
 
 
+def _count(_: Any, x: Any, dim: Any = None) -> Any:
+    return (x != 0).sum(axes_of(dim, x.dim()))
+
+
 def _whole(x: Any) -> Any:
     sbp = without_terms(x.placements)
     return wrap(piece_as(x, sbp), x.shape, x.device_mesh, sbp)
@@ -82,8 +86,9 @@ RULES = {
     **named_rules(partial(_total, True), "mean mean.dim"),
     **named_rules(partial(_extreme, aten.amax), "amax max"),
     **named_rules(partial(_extreme, aten.amin), "amin min"),
-    **named_rules(partial(_extreme, aten.any.dims), "any any.dims"),
-    **named_rules(partial(_extreme, aten.all.dims), "all all.dims"),
+    **named_rules(partial(_extreme, aten.any.dims), "any any.dim any.dims"),
+    **named_rules(partial(_extreme, aten.all.dims), "all all.dim all.dims"),
+    **named_rules(_count, "count_nonzero count_nonzero.dim_IntList"),
     **named_rules(_norm, "linalg_vector_norm"),
     **{
         f"aten.{name}{end}.correction": partial(_moments, name == "std", bool(end))
