@@ -180,6 +180,8 @@ LOSSES = {
     "binary": lambda x, labels, _: functional.binary_cross_entropy_with_logits(x[:, 0], (labels > 1).double()),
     "squared": lambda x, labels, _: functional.mse_loss(x, x.detach().sin()) + functional.l1_loss(x, x.cos()),
     "dice": dice,
+    "one-hot": lambda x, labels, _: (x.softmax(1) * functional.one_hot(labels, 3).movedim(-1, 1)).mean(),
+    "focal": lambda x, labels, _: (1 - x.softmax(1).gather(1, labels.unsqueeze(1))).square().mean(),
 }
 
 

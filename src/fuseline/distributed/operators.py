@@ -63,6 +63,11 @@ def _on_our_meshes(
 ) -> Any:
     ours = [leaf for leaf in tensors_in(arguments, keywords) if isinstance(leaf, DTensor) and is_ours(leaf.device_mesh)]
     check_use(operator, arguments, keywords, ours)
+    if spatial_meshes and spatial.is_one_hot(operator, arguments):
+        labels, classes = arguments
+        return operator(
+            labels, wrap(classes, classes.shape, labels.device_mesh, (broadcast,) * labels.device_mesh.ndim)
+        )
     if spatial_meshes and spatial.takes(operator, arguments, ours):
         _require_one_place(operator, arguments, keywords, numbers_pass=True)
         return spatial.apply(rule, operator, arguments, keywords)

@@ -38,6 +38,15 @@ def operator_names() -> list[str]:
     return [name for name in names if not name.startswith(_READ_NO_NUMBERS)]
 
 
+def is_one_hot(operator: Any, arguments: Sequence[Any]) -> bool:
+    """`one_hot` compares the labels with a range that it makes itself, so the caller cannot make that global."""
+    if operator is not torch.ops.aten.eq.Tensor or isinstance(arguments[1], DTensor):
+        return False
+    labels, classes = arguments
+    is_range = classes.dim() == 1 and classes.dtype == labels.dtype == torch.int64
+    return bool(is_range and labels.shape[-1:] == (1,) and labels.device_mesh in spatial_meshes)
+
+
 def takes(operator: Any, arguments: Sequence[Any], tensors: Sequence[DTensor]) -> bool:
     if not any(map(cut_axes, tensors)) and not (tensors and views.makes_volume(operator, arguments)):
         return False
