@@ -274,6 +274,8 @@ def misuse():
         model(x)
     with pytest.raises(RuntimeError, match="would not reach the original"):
         x[:, :, 1:3] = 0
+    with pytest.raises(NotImplementedError, match="shape of a split volume in place"):
+        x.clone().squeeze_(0)
     with pytest.raises(RuntimeError, match="local tensor of shape"):
         x + torch.ones(6)
     with pytest.raises(ValueError, match="leave out per_rank_statistics"):

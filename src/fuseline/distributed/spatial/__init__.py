@@ -59,6 +59,11 @@ def apply(usual: Callable[..., Any], operator: Any, arguments: tuple[Any, ...], 
     # Only in inference mode do operators arrive that are made of others.
     if name not in _RULES and (in_parts := torch_internals.in_parts(operator)):
         return in_parts(*arguments, **keywords)
+    if name not in _RULES and torch.Tag.inplace_view in operator.tags:
+        raise NotImplementedError(
+            f"{operator.overloadpacket} cannot change the shape of a split volume in place; use the form that returns "
+            "a view, such as squeeze for squeeze_"
+        )
     rule = usual if name in _AS_FOR_SAMPLES else _RULES.get(name)
     rule = rule or (local.pointwise if torch.Tag.pointwise in operator.tags else None)
     try:
