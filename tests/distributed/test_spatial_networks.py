@@ -213,6 +213,18 @@ def test_large_gradients_travel_while_backward_runs(on_ranks, compiled):
     assert starts[0] < work[-1] < waits[0]
 
 
+def returned_gradient():
+    layer, x, where = nn.Conv3d(56, 56, 3), torch.randn(2, 56, 3, 3, 3), placement.all("cpu")
+    (expected,) = torch.autograd.grad(layer(x).sum(), layer.weight)
+    loss = to_global(layer, where, sbp.broadcast)(spread(x, where, sbp.split(0))).sum()
+    (gradient,) = torch.autograd.grad(loss, layer.weight)
+    assert_close(whole(copy.deepcopy(gradient)), expected.double())
+
+
+def test_a_large_gradient_has_arrived_when_it_is_returned(on_ranks):
+    on_ranks(2, returned_gradient)
+
+
 def losing_the_neighbour():
     layer, x = fuseline.compile(spatial(nn.Conv3d(16, 16, 3, padding=1))), volume(1, 16, 32, 12, 12)
     with torch.no_grad():

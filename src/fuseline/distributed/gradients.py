@@ -3,6 +3,7 @@
 They arrive as partial sums. Left so, they would be right, but an optimizer would reduce each at every use.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -34,7 +35,17 @@ def summed_early(terms: DTensor) -> DTensor:
     if not is_whole or not is_member(mesh) or terms.numel() * terms.itemsize < EARLY_SUM_BYTES:
         return terms
     total = torch_internals.start_sum(piece.contiguous(), background_groups[mesh])
-    return torch_internals.global_tensor(total, mesh, (broadcast,) * mesh.ndim, terms.shape, total.stride())
+    result = torch_internals.global_tensor(total, mesh, (broadcast,) * mesh.ndim, terms.shape, total.stride())
+    if torch_internals.is_in_backward() and not torch_internals.is_traced(piece):
+        torch_internals.after_backward(partial(_receive, total, weakref.ref(result)))
+    return result
+
+
+def _receive(total: Tensor, gradient: weakref.ref[DTensor]) -> None:
+    """No hook of a parameter sees what `autograd.grad` returns, and PyTorch keeps a sum until it is waited for."""
+    piece = torch_internals.arrived(total)
+    if (alive := gradient()) is not None:
+        torch_internals.set_piece(alive, piece)
 
 
 def sum_gradient_after_backward(parameter: DTensor) -> None:
@@ -80,13 +91,7 @@ def settle(parameters: Iterable[Any]) -> None:
     for parameter in (parameter for parameter in parameters if parameter.grad is not None):
         gradient, sbp = parameter.grad, parameter.placements
         if _travels(gradient):
-            piece, layout = (
-                torch_internals.arrived(torch_internals.piece_of(gradient)),
-                (gradient.shape, gradient.stride()),
-            )
-            parameter.grad = gradient = torch_internals.global_tensor(
-                piece, gradient.device_mesh, gradient.placements, *layout
-            )
+            torch_internals.set_piece(gradient, torch_internals.arrived(torch_internals.piece_of(gradient)))
         if axes := _summed_axes(gradient.placements, sbp):
             piece, mesh = torch_internals.piece_of(gradient), gradient.device_mesh
             buckets[mesh, axes, piece.dtype].append(piece)

@@ -541,6 +541,10 @@ def piece_of(tensor: "DTensor") -> torch.Tensor:
     return tensor._local_tensor
 
 
+def set_piece(tensor: "DTensor", piece: torch.Tensor) -> None:
+    tensor._local_tensor = piece
+
+
 def global_tensor(piece: torch.Tensor, mesh: Any, sbp: Any, shape: Sequence[int], strides: Sequence[int]) -> "DTensor":
     """`DTensor.from_local` without autograd, which is out of reach inside an operator."""
     from torch.distributed.tensor import DTensor
