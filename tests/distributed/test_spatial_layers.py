@@ -59,7 +59,7 @@ LAYERS = {
     "activations": lambda: nn.Sequential(nn.PReLU(4), nn.GELU(), nn.SiLU(), nn.ELU(inplace=True), nn.Softmax(1)),
     "channels": function(lambda x: torch.cat([x[:, 1:], *x.chunk(2, 1), x[:, 0].unsqueeze(1), x.amax(1, True)], 1)),
     "crops": function(lambda x: x[:, :, 1:-1, 1:, :-1] + x[:, :, :-2, :-1, 1:].flip(2, 3)),
-    "repeating": function(lambda x: x.repeat(2, 1, 3, 1, 1, 1)[1].repeat(1, 2, 1, 1, 1)),
+    "repeating": function(lambda x: x.repeat(1, 3, 1, 1, 1)),
     "masking": function(masked),
     "counting": function(lambda x: x * (x > 2).count_nonzero((2, 3))[..., None, None, :] * (x > 2).any(2, True)),
     "new with more channels": function(lambda x: x[:, :1].new_ones(x.shape).mul_(x)),
@@ -180,6 +180,7 @@ LOSSES = {
     "binary": lambda x, labels, _: functional.binary_cross_entropy_with_logits(x[:, 0], (labels > 1).double()),
     "squared": lambda x, labels, _: functional.mse_loss(x, x.detach().sin()) + functional.l1_loss(x, x.cos()),
     "dice": dice,
+    "einsum": lambda x, *_: torch.einsum("bcxyz,bcxyz->bc", x, x.softmax(1)).sin().sum(),
     "one-hot": lambda x, labels, _: (x.softmax(1) * functional.one_hot(labels, 3).movedim(-1, 1)).mean(),
     "focal": lambda x, labels, _: (1 - x.softmax(1).gather(1, labels.unsqueeze(1))).square().mean(),
 }

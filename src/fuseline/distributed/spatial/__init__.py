@@ -14,11 +14,21 @@ from fuseline.distributed import batch_norm, lists, losses, randomness
 from fuseline.distributed.cuts import spatial_meshes
 from fuseline.distributed.pieces import tensors_in
 from fuseline.distributed.placements import is_member
-from fuseline.distributed.spatial import convolution, copies, group_norm, local, pooling, reductions, resampling, views
+from fuseline.distributed.spatial import (
+    convolution,
+    copies,
+    group_norm,
+    local,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    views,
+)
 from fuseline.distributed.spatial.gathering import CannotStaySplitError, cut_axes, on_gathered
 from fuseline.frontends.pytorch import torch_internals
 
-_MODULES = convolution, group_norm, local, pooling, reductions, resampling, views
+_MODULES = convolution, group_norm, local, pooling, products, reductions, resampling, views
 _RULES: dict[str, Callable[..., Any]] = {name: rule for module in _MODULES for name, rule in module.RULES.items()}
 _AS_FOR_SAMPLES = {*batch_norm.RULES, *losses.RULES, *randomness.RULES, "aten._local_scalar_dense.default"}
 """Their rules for a split batch hold for a split volume too."""
