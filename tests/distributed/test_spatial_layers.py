@@ -228,6 +228,7 @@ GATHERED = {
     "unknown to DTensor": lambda x: functional.grid_sample(
         x, x[:, :1].movedim(1, -1).expand(-1, -1, -1, -1, 3), align_corners=True
     ),
+    "pooling without channels": lambda x: functional.max_pool3d(x[:1, 0], 3, 1, 1),
     "circular": lambda x: functional.pad(x, [1] * 6, "circular"),
     "global maximum": lambda x: functional.adaptive_max_pool3d(x, 1),
 }

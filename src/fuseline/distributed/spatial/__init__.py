@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fuseline.distributed import batch_norm, lists, losses, randomness
+from fuseline.distributed import batch_norm, lists, losses, randomness, samplewise
 from fuseline.distributed.cuts import spatial_meshes
 from fuseline.distributed.pieces import tensors_in
 from fuseline.distributed.placements import is_member
@@ -82,6 +82,8 @@ def apply(usual: Callable[..., Any], operator: Any, arguments: tuple[Any, ...], 
         if rule is None or not is_member(tensors[0].device_mesh):
             raise CannotStaySplitError(f"{operator.overloadpacket} has no rule for its pieces")
         result = rule(operator, *arguments, **keywords)
+        if result is NotImplemented and name in samplewise.RULES and cut_axes(tensors[0]):
+            raise CannotStaySplitError("it is split along axis 1; give it an axis of channels with unsqueeze(1)")
     except CannotStaySplitError as reason:
         result = on_gathered(reason, operator, arguments, keywords)
     if result is NotImplemented:
