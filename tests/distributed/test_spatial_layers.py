@@ -141,6 +141,18 @@ def test_compiled_along_height_and_width(on_spatial_ranks, name, axis):
     assert all(on_spatial_ranks(2, compiled_layer, name, (1, 4, 5, 15, 19), axis))
 
 
+def linear_over_channels(learns):
+    linear = nn.Linear(3, 5).double().requires_grad_(learns)
+    model = Function(lambda self, x: self.linear(x.movedim(1, -1)).movedim(-1, 1), linear=linear)
+    (y,), _ = compare(model, torch.randn(1, 3, 9, 5, 6, dtype=torch.float64))
+    assert y.placements == (sbp.split(2),)
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_linear_layer_over_the_channels_of_one_volume(on_spatial_ranks, learns):
+    on_spatial_ranks(4, linear_over_channels, learns)
+
+
 def in_fewer_dimensions():
     for axes in (1, 2):
         kinds = [getattr(nn, f"{name}{axes}d") for name in ("Conv", "InstanceNorm", "MaxPool", "ConvTranspose")]

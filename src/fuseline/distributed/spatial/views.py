@@ -21,8 +21,8 @@ _RESHAPES = aten.view.default, aten._unsafe_view.default
 
 
 def makes_volume(operator: Any, arguments: Sequence[Any]) -> bool:
-    """Whether it takes a flattened volume apart again, as a loss's gradient does."""
-    if operator not in _RESHAPES or (x := arguments[0]).dim() > 2 or len(shape := arguments[1]) < 3:
+    """Whether it takes a flattened volume apart again, as a loss's gradient or a matrix product does."""
+    if operator not in _RESHAPES or len(shape := arguments[1]) <= max(2, (x := arguments[0]).dim()):
         return False
     return any(isinstance(each, Shard) and (each.dim or shape[0] == 1 < x.shape[0]) for each in x.placements)
 
