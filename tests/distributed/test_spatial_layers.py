@@ -103,6 +103,17 @@ def test_on_a_grid_of_samples_and_planes(on_spatial_ranks, name):
     assert planes == sbp.split(2) and (samples == sbp.split(0) or name == "instance norm as a function")
 
 
+def with_two_cuts():
+    grid, x = placement("cpu", [[0, 1], [2, 3]]), torch.randn(3, 2, 7, 5, 4, dtype=torch.float64)
+    compare(nn.Conv3d(2, 2, 3).double(), x, (sbp.split(2), sbp.split(3)), grid, gathers=True)
+    stacking = Function(lambda _, x: torch.stack([x, x.sin()]).mean(0))
+    compare(stacking, x, (sbp.split(0), sbp.split(2)), grid, gathers=True)
+
+
+def test_a_second_cut_on_a_grid_is_gathered(on_spatial_ranks):
+    on_spatial_ranks(4, with_two_cuts)
+
+
 @pytest.mark.parametrize("name", ["strided", "group norm", "trilinear"])
 def test_on_some_of_the_ranks(on_spatial_ranks, name):
     assert on_spatial_ranks(4, on_other_ranks, name, [1, 3], (sbp.split(2),))[1] == (sbp.split(2),)

@@ -77,7 +77,8 @@ def apply(usual: Callable[..., Any], operator: Any, arguments: tuple[Any, ...], 
     rule = usual if name in _AS_FOR_SAMPLES else _RULES.get(name)
     rule = rule or (local.pointwise if torch.Tag.pointwise in operator.tags else None)
     try:
-        if any(len(cut_axes(tensor)) > 1 for tensor in tensors):
+        # Gathering itself begins with a detach.
+        if name != "aten.detach.default" and any(len(cut_axes(tensor)) > 1 for tensor in tensors):
             raise CannotStaySplitError("it is split along two axes of the grid", keeping=1)
         if rule is None or not is_member(tensors[0].device_mesh):
             raise CannotStaySplitError(f"{operator.overloadpacket} has no rule for its pieces")
