@@ -203,7 +203,6 @@ LOSSES = {
     "binary": lambda x, labels, _: functional.binary_cross_entropy_with_logits(x[:, 0], (labels > 1).double()),
     "squared": lambda x, labels, _: functional.mse_loss(x, x.detach().sin()) + functional.l1_loss(x, x.cos()),
     "dice": dice,
-    "einsum": lambda x, *_: torch.einsum("bcxyz,bcxyz->bc", x, x.softmax(1)).sin().sum(),
     "one-hot": lambda x, labels, _: (x.softmax(1) * functional.one_hot(labels, 3).movedim(-1, 1)).mean(),
     "focal": lambda x, labels, _: (1 - x.softmax(1).gather(1, labels.unsqueeze(1))).square().mean(),
 }
@@ -228,6 +227,16 @@ def with_loss(name):
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss(on_spatial_ranks, name):
     on_spatial_ranks(4, with_loss, name)
+
+
+def with_einsum():
+    for formula in ("bcxyz,bcxyz->bc", "bcxyz,bdxyz->bcd"):
+        model = Function(lambda _, x, formula=formula: torch.einsum(formula, x, x.softmax(1)))
+        compare(model, torch.randn(2, 3, 9, 4, 5, dtype=torch.float64))
+
+
+def test_einsum_sums_over_the_voxels_without_gathering(on_spatial_ranks):
+    on_spatial_ranks(4, with_einsum)
 
 
 def pooling_indices():

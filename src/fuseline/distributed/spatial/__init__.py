@@ -83,7 +83,9 @@ def apply(usual: Callable[..., Any], operator: Any, arguments: tuple[Any, ...], 
         if rule is None or not is_member(tensors[0].device_mesh):
             raise CannotStaySplitError(f"{operator.overloadpacket} has no rule for its pieces")
         result = rule(operator, *arguments, **keywords)
-        if result is NotImplemented and name in samplewise.RULES and cut_axes(tensors[0]):
+        # The others are weights, whose split is no cut.
+        volumes = tensors[: 2 if "backward" in name else 1]
+        if result is NotImplemented and name in samplewise.RULES and any(map(cut_axes, volumes)):
             raise CannotStaySplitError("it is split along axis 1; give it an axis of channels with unsqueeze(1)")
     except CannotStaySplitError as reason:
         result = on_gathered(reason, operator, arguments, keywords)
