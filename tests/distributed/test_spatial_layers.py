@@ -352,6 +352,22 @@ def test_a_view_across_the_cut_never_differs_from_its_original_in_silence(on_spa
     on_spatial_ranks(2, using_a_copy, name)
 
 
+def using_a_copy_when_compiled():
+    def late_read(_, x):
+        view = (x := x.sin())[:, :, 1:]
+        x.mul_(2)
+        return view + 1
+
+    x = spread(torch.randn(2, 2, 7, 3, 3), placement.all("cpu"), sbp.split(2))
+    for body in (late_read, lambda _, x: x.sin()[:, :, 1:].relu_()):
+        with pytest.raises(RuntimeError, match="so it is a copy"):
+            fuseline.compile(spatial(Function(body)))(x)
+
+
+def test_nor_does_it_when_compiled(on_spatial_ranks):
+    on_spatial_ranks(2, using_a_copy_when_compiled)
+
+
 def in_inference_mode():
     model = nn.Sequential(
         nn.Conv3d(2, 4, 3, padding=1), nn.BatchNorm3d(4), nn.MaxPool3d(2), nn.Upsample(scale_factor=2)

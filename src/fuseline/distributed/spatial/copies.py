@@ -1,6 +1,6 @@
 """A view across the cut has other ranks' planes, so it is a copy. This refuses the uses in which that would show.
 
-It goes by the pieces' memory, which views of such a copy share. A tracer needs none of it, as it replays each write.
+It goes by the pieces' memory, which views of such a copy share. In compiled code it acts while Dynamo traces.
 """
 
 import weakref
@@ -25,8 +25,8 @@ _copies: weakref.WeakKeyDictionary[torch.UntypedStorage, _Original] = weakref.We
 
 
 def note_views(source: DTensor, views: Any) -> None:
-    # Autograd owns the views that backward takes, and may make one a leaf's gradient.
-    if torch_internals.is_traced(torch_internals.piece_of(source)) or torch_internals.is_in_backward():
+    # AOTAutograd's views have memory of their own. Autograd may make one of backward's views a leaf's gradient.
+    if torch_internals.is_functional(torch_internals.piece_of(source)) or torch_internals.is_in_backward():
         return
     memory = _memory_of(source)
     for copy in (each for each in map(_memory_of, tensors_in([views], {})) if each is not memory):
