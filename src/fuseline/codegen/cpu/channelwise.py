@@ -11,23 +11,14 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 
+from fuseline.codegen.cpu.boxes import Channels, Place, channel_block, locate_box, parts_of
 from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, Variable, dot, unravel
 from fuseline.codegen.cpu.expansion import Expansion
 from fuseline.codegen.cpu.flat_outputs import equal_where_flat
-from fuseline.codegen.cpu.gradient_boxes import StagedBox, stage_each_box
+from fuseline.codegen.cpu.gradient_boxes import StagedBox, add_to_share, stage_each_box
 from fuseline.codegen.cpu.lookahead import Lookahead
-from fuseline.codegen.cpu.staging import (
-    Channels,
-    Place,
-    Side,
-    add_to_share,
-    channel_block,
-    each_live_row,
-    each_tap,
-    locate_box,
-    make_sides,
-    parts_of,
-)
+from fuseline.codegen.cpu.staging import Side, make_sides
+from fuseline.codegen.cpu.taps import each_live_row, each_tap
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import input_matrices, output_matrices
 from fuseline.ir.kernels import Correlate, CorrelateGradient, Pool, Tiled

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 
+from fuseline.codegen.cpu.boxes import Channels
 from fuseline.codegen.cpu.code import INDEX, POINTER, Index
-from fuseline.codegen.cpu.staging import Channels
 from fuseline.codegen.cpu.task import Task
 from fuseline.ir.kernels import Correlate
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from fuseline.codegen.cpu.boxes import Channels, Place
 from fuseline.codegen.cpu.code import dot
 from fuseline.codegen.cpu.lookahead import Upcoming
 from fuseline.codegen.cpu.product import RegisterTile, grid_offsets
-from fuseline.codegen.cpu.staging import Channels, Place, Side
+from fuseline.codegen.cpu.staging import Side
 from fuseline.codegen.cpu.task import Task
 from fuseline.ir.kernels import Correlate
 

@@ -11,10 +11,11 @@ from fractions import Fraction
 from itertools import accumulate, chain, product
 from math import prod
 
+from fuseline.codegen.cpu.boxes import Channels, Place
 from fuseline.codegen.cpu.code import FLOAT, INDEX, POINTER, Index, Register, dot
 from fuseline.codegen.cpu.flat_windows import FlatWindows
 from fuseline.codegen.cpu.product import RegisterTile, grid_offsets
-from fuseline.codegen.cpu.staging import Channels, Place, Side
+from fuseline.codegen.cpu.staging import Side
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.winograd import sum_of_taps
 from fuseline.ir.kernels import Correlate

@@ -6,8 +6,9 @@ from functools import reduce
 from math import gcd
 from operator import mul, or_
 
+from fuseline.codegen.cpu.boxes import Place
 from fuseline.codegen.cpu.code import INDEX, Index, Register, Type, dot
-from fuseline.codegen.cpu.staging import Place, Side
+from fuseline.codegen.cpu.staging import Side
 from fuseline.codegen.cpu.task import Task
 from fuseline.ir.layout import ceil_divide
 from fuseline.ir.tiling import Axis, live_taps

@@ -3,10 +3,11 @@
 Its fields and its staged boxes lie in planes. The matrix product broadcasts weights, where the dense one does inputs.
 """
 
+from fuseline.codegen.cpu.boxes import Channels, locate_box, parts_of
 from fuseline.codegen.cpu.code import dot
 from fuseline.codegen.cpu.product import RegisterTile, grid_offsets
-from fuseline.codegen.cpu.staging import Channels, each_tap, locate_box, make_sides
-from fuseline.codegen.cpu.statistics import Parts
+from fuseline.codegen.cpu.staging import make_sides
+from fuseline.codegen.cpu.taps import each_tap
 from fuseline.codegen.cpu.task import Task
 from fuseline.ir.kernels import Correlate
 
@@ -44,5 +45,4 @@ def generate_planar(task: Task, kernel: Correlate) -> None:
         destination = task.offset(outputs.slots, dot(cell, outputs.cell_strides) + layer * plane)
         for value, address in tile.results(destination, grid_offsets([results], [plane]), vectors):
             task.store(value, address)
-    parts = Parts(place.number, kernel.boxes_per_sample, schedule.box[0], convolution.output_channels)
-    outputs.run(kernel.epilogue, place, Channels(0, convolution.output_channels, None), parts)
+    outputs.run(kernel.epilogue, place, Channels(0, convolution.output_channels, None), parts_of(kernel, place))

@@ -8,8 +8,8 @@ from itertools import pairwise
 import numpy
 
 from fuseline.codegen.cpu.body import Box, Stage, emit_body
+from fuseline.codegen.cpu.boxes import Channels, channel_block
 from fuseline.codegen.cpu.code import FLOAT, INDEX, Index, Register, dot, unravel
-from fuseline.codegen.cpu.staging import Channels, channel_block
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.ir.kernels import Body, Remap

@@ -1,24 +1,24 @@
 """A box of a convolution in a thread's scratch memory, as voxels and in the Winograd domain."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 from fuseline.codegen.cpu.body import Box, Stage, emit_body
-from fuseline.codegen.cpu.code import INDEX, Index, Register, dot, unravel
+from fuseline.codegen.cpu.boxes import Channels, Place
+from fuseline.codegen.cpu.code import INDEX, Index, Register, dot
 from fuseline.codegen.cpu.grids import each_stretch, holds
 from fuseline.codegen.cpu.lookahead import Upcoming
 from fuseline.codegen.cpu.statistics import Parts
 from fuseline.codegen.cpu.task import Task
 from fuseline.codegen.cpu.transforming import Grid, emit_row_of_transforms, emit_transform
 from fuseline.codegen.cpu.winograd import Matrix
-from fuseline.ir.dead_taps import gradient_cells, live_tap_ranges, read_inputs
-from fuseline.ir.kernels import Body, CorrelateGradient, Filters, Tiled, halo_axis
+from fuseline.ir.dead_taps import read_inputs
+from fuseline.ir.kernels import Body, Tiled
 from fuseline.ir.layout import LINE_FLOATS, ceil_divide, dense_strides, round_up
-from fuseline.ir.terms import CHANNEL, DEPTH, WIDTH, Shape
+from fuseline.ir.terms import CHANNEL, WIDTH, Shape
 from fuseline.ir.tiling import IS_WIDTH, Axis, Cut, cut
 
 # So many numbers lose about 1e-7 when summed in float32.
@@ -57,74 +57,9 @@ def _odd_lines(floats: int) -> int:
     return floats if floats <= 2 * LINE_FLOATS else (round_up(floats, LINE_FLOATS) // LINE_FLOATS | 1) * LINE_FLOATS
 
 
-@dataclass(frozen=True)
-class Channels:
-    """The block of channels that a task takes."""
-
-    start: Index
-    stop: Index
-    block: int | None
-    """What its start is a multiple of; None if it takes them all."""
-    group: Index = 0
-    start_in_group: Index = 0
-
-    @property
-    def count(self) -> Index:
-        return self.stop - self.start
-
-    def column_tile(self, filters: Filters, column: Index) -> Index:
-        """Of the packed weights, for a column within the block."""
-        return self.group * filters.tiles_per_group + (self.start_in_group + column) // filters.columns
-
-
-def channel_block(task: Task, number: Index, block: int, channels: int, groups: int = 1) -> Channels:
-    """`channels` is for one group, and blocks are numbered through all groups."""
-    if block >= channels and groups == 1:
-        return Channels(0, channels, None)
-    group, within = unravel(number, [ceil_divide(channels, block)]) if groups > 1 else (0, number)
-    start, stop = within * block, task.minimum((within + 1) * block, channels)
-    multiple = block if groups == 1 else channels if block >= channels else gcd(block, channels)
-    return Channels(group * channels + start, group * channels + stop, multiple, group, start)
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a box lies, along batch, depth, height and width."""
-
-    first_cells: list[Index]
-    cells: list[Index]
-    """Fewer than the schedule's at the far edges."""
-    number: Index
-    """Within its sample."""
-
-    def tile_at(self, cell: Sequence[Index], rows: Shape) -> list[tuple[Index, int]]:
-        """A register tile, as `each_tap` takes it."""
-        return [(first + index, size) for first, index, size in zip(self.first_cells, cell, rows, strict=True)][1:]
-
-
 def batched_cuts(kernel: Tiled) -> tuple[Cut, ...]:
     """The batch is one more direct axis, with a single tap. Its length is only known at run time."""
     return (cut(Axis(0, 0), 1), *kernel.cuts)
-
-
-def locate_box(task: Task, kernel: Tiled, number: Index) -> Place:
-    box = kernel.schedule.box
-    totals: list[Index] = [task.batch, *(axis.cells for axis in kernel.cuts)]
-    counts = [ceil_divide(axis.cells, size) for axis, size in zip(kernel.cuts, box[1:], strict=True)]
-    position = list(unravel(number, counts))
-    if (along := halo_axis(kernel)) is not None:
-        # The first boxes need a halo, so they go after the last, and it has the time of the others to arrive.
-        position[along - CHANNEL] = (position[along - CHANNEL] + 1) % counts[along - DEPTH]
-    first = [index * size for index, size in zip(position, box, strict=True)]
-    cells = [
-        size if size == 1 or (isinstance(total, int) and total % size == 0) else task.minimum(size, total - start)
-        for size, total, start in zip(box, totals, first, strict=True)
-    ]
-    return Place(first, cells, number % kernel.boxes_per_sample)
-
-
-def parts_of(kernel: Tiled, place: Place) -> Parts:
-    return Parts(place.number, kernel.boxes_per_sample, kernel.schedule.box[0], kernel.convolution.output_channels)
 
 
 class Side:
@@ -312,81 +247,3 @@ def make_sides(task: Task, kernel: Tiled, gradient: bool) -> tuple[Side, Side]:
         inputs.slots = outputs.voxels = reserve(inputs.slot_layout, outputs.voxel_layout)
         inputs.voxels = outputs.slots = reserve(inputs.voxel_layout, outputs.slot_layout)
     return inputs, outputs
-
-
-@contextmanager
-def each_tap(
-    task: Task, cuts: Sequence[Cut], phases: Sequence[Index], tile: Sequence[tuple[Index, int]] | None
-) -> Iterator[tuple[list[Index], list[Index]]]:
-    """Loops over the taps that these output phases use. It yields them, and the staged inputs that they meet.
-
-    With the register tile's first cell and its cells along each axis, it skips those that meet only padding there.
-    """
-    with ExitStack() as loops:
-        taps, inputs = [], []
-        for number, (axis, phase) in enumerate(zip(cuts, phases, strict=True)):
-            used = [axis.phase_taps(each) for each in range(axis.phases)]
-            columns = zip(*((len(pairs), *(pairs or [(0, 0)])[0]) for pairs in used), strict=True)
-            count, tap, first = (task.pick(column, phase) for column in columns)
-            bounds: list[Index] = [0, count]
-            if tile and (ranges := live_tap_ranges(axis, rows := tile[number][1])):
-                ends = zip(*((each.start, each.stop) for each in ranges), strict=True)
-                bounds = [task.pick(end, tile[number][0] // rows) for end in ends]
-            index, common = (
-                loops.enter_context(task.loop(bounds[0], bounds[1])),
-                gcd(axis.axis.spread, axis.axis.dilation),
-            )
-            taps.append(tap + index * (axis.axis.spread // common))
-            inputs.append(first + index * (axis.axis.dilation // common))
-        yield taps, inputs
-
-
-@contextmanager
-def each_live_row(
-    task: Task, kernel: Tiled, place: Place, taps: Sequence[Index], together: Sequence[int]
-) -> Iterator[tuple[list[Index], Index, Index]]:
-    """The rows of a box's cells that add to the weight gradient of these taps, and from where to where they do."""
-    *outer, along = map(gradient_cells, kernel.cuts, together, IS_WIDTH)
-    with ExitStack() as loops:
-        cell = [loops.enter_context(task.loop(0, place.cells[0]))]
-        for axis, live in enumerate(outer):
-            cell.append(loops.enter_context(task.loop(0, place.cells[axis + 1])))
-            if live:
-                entry = taps[axis] * len(live[0]) + place.first_cells[axis + 1] + cell[-1]
-                loops.enter_context(task.when(task.table(INDEX, list(chain(*live)))(entry) > 0))
-        start: Index = 0
-        stop, origin = place.cells[-1], place.first_cells[-1]
-        if along:
-            firsts = [each.index(True) if any(each) else 0 for each in along]
-            ends = [first + sum(each) for first, each in zip(firsts, along, strict=True)]
-            start = task.maximum(task.pick(firsts, taps[-1]) - origin, 0)
-            stop = task.minimum(task.pick(ends, taps[-1]) - origin, stop)
-        yield cell, start, stop
-
-
-@contextmanager
-def each_box_of_share(task: Task, kernel: Tiled, share: Index) -> Iterator[tuple[Index, Register]]:
-    """The boxes that one share of a weight gradient sums, and whether one has gone before."""
-    shares = task.tasks // (kernel.input_blocks * kernel.output_blocks)
-    boxes = (task.batch + (kernel.schedule.box[0] - 1)) // kernel.schedule.box[0] * kernel.boxes_per_sample
-    first = boxes * share // shares
-    with task.loop(first, boxes * (share + 1) // shares) as number:
-        yield number, task.coerce(INDEX, number) > first
-
-
-def next_box_of_share(
-    task: Task, kernel: CorrelateGradient, number: Index, *sides: tuple[Side, Channels]
-) -> list[Upcoming]:
-    """What the two prologues, of the inputs and then of the outputs, will read after this box."""
-    place, bodies = locate_box(task, kernel, number + 1), (kernel.prologue, kernel.gradient_prologue)
-    return [side.upcoming(body, place, channels) for body, (side, channels) in zip(bodies, sides, strict=True)]
-
-
-def add_to_share(task: Task, sums: Sequence[tuple[Register, Register]], has_sums: Register) -> None:
-    """A box is summed from zero and added once, which keeps rounding errors from growing with the volume."""
-    with task.when(has_sums):
-        for value, address in sums:
-            task.store(value + task.load(task.vector, address), address)
-    with task.when(~has_sums):
-        for value, address in sums:
-            task.store(value, address)
