@@ -117,8 +117,7 @@ def _touches(launch: Launch) -> Iterator[_Touch]:
             for index, (access, sizes) in enumerate(shapes := kernel.shapes()):
                 yield _Touch(access, sizes, index >= len(shapes) - len(kernel.results))
         case Remap():
-            inputs = tuple(m.inputs if m else size for m, size in zip(kernel.maps, kernel.extent, strict=True))
-            yield from _body(kernel.prologue, batch, inputs)
+            yield from _body(kernel.prologue, batch, kernel.input_extent)
             yield from _body(kernel.epilogue, batch, kernel.extent, 1, kernel.boxes_per_sample)
         case _:
             yield from _windowed(kernel, batch, _shares(launch))

@@ -11,10 +11,9 @@ class Grids(NamedTuple):
     """Above minus `step`."""
     step: int
     period: int
+    lowest: int = 0
+    """Voxels below it are left out."""
 
     def holds(self, place: int) -> bool:
         grid, index = divmod(place, self.period)
         return 0 <= self.first + grid + self.step * index < self.voxels
-
-    lowest: int = 0
-    """Voxels below it are left out."""

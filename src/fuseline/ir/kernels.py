@@ -1,7 +1,9 @@
 """Kernel descriptions: everything that shapes generated code, and nothing else.
 
-A kernel is prologue -> anchor -> epilogue. Prologue and epilogue are `Body` values. Kernels name their
-tensors by argument position and take the batch size at run time, so equal layers share their code.
+A kernel is prologue -> anchor -> epilogue. The *anchor* is its one operation that mixes voxels or channels, such as a
+convolution. Prologue and epilogue are the pointwise work before and after it, as `Body` values. A task takes one *box*
+of the field at a time. Kernels name their tensors by argument position and take the batch size at run time, so equal
+layers share their code.
 """
 
 from dataclasses import dataclass, field
@@ -336,6 +338,10 @@ class Remap:
     @property
     def maps(self) -> tuple[AxisMap | None, ...]:
         return self.operation.maps if isinstance(self.operation, Resample) else (None, None, None)
+
+    @property
+    def input_extent(self) -> Shape:
+        return tuple(matrix.inputs if matrix else size for matrix, size in zip(self.maps, self.extent, strict=True))
 
     @property
     def boxes_per_sample(self) -> int:

@@ -78,6 +78,10 @@ class Plan:
     """By a value's number, the output gradients that it is computed from."""
 
 
+def has_effect(instruction: Instruction) -> bool:
+    return isinstance(instruction, Fallback) and instruction.operation.has_effect
+
+
 def kind_of(launch: Launch) -> str:
     match kernel := launch.kernel:
         case Correlate() if kernel.weight_gradient:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fuseline.ir.kernels import Pack
 from fuseline.ir.memory import total_bytes
-from fuseline.ir.program import Fallback, Instruction, Program
+from fuseline.ir.program import Fallback, Instruction, Program, has_effect
 from fuseline.ir.terms import Value
 
 
@@ -26,8 +26,8 @@ def split_off_constants(program: Program, fixed: Iterable[Value], budget: int) -
     once: list[Instruction] = []
     always: list[Instruction] = []
     for instruction in program.instructions:
-        has_effect = isinstance(instruction, Fallback) and instruction.operation.has_effect
-        if constant.issuperset(instruction.inputs) and exposed.isdisjoint(instruction.outputs) and not has_effect:
+        is_constant = constant.issuperset(instruction.inputs) and not has_effect(instruction)
+        if is_constant and exposed.isdisjoint(instruction.outputs):
             once.append(instruction)
             constant.update(instruction.outputs)
         else:

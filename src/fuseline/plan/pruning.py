@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from fuseline.ir.graph import Graph
-from fuseline.ir.program import Fallback, Instruction, Plan, Program
+from fuseline.ir.program import Fallback, Instruction, Plan, Program, has_effect
 from fuseline.ir.terms import ZEROS, External, Value
 
 
@@ -27,10 +27,9 @@ def without_gradients(plan: Plan, absent: Set[Value], wanted: Sequence[bool]) ->
     outputs = tuple(value if keep else None for value, keep in zip(backward.outputs, wanted, strict=True))
     needed, kept = {value for value in outputs if value}, list[Instruction]()
     for instruction in reversed(backward.instructions):
-        has_effect = isinstance(instruction, Fallback) and instruction.operation.has_effect
         is_skipped = bool(instruction.outputs) and all(map(is_idle, instruction.outputs))
         is_needed = any(value in needed and not is_idle(value) for value in instruction.outputs)
-        if is_needed or (has_effect and not is_skipped):
+        if is_needed or (has_effect(instruction) and not is_skipped):
             kept.append(instruction)
             needed.update(instruction.inputs)
     # Copies, so that nothing reads the None that is passed for them.

@@ -1,4 +1,4 @@
-"""Chooses how a kernel without an anchor walks its field."""
+"""Chooses how a *sweep* walks its field. That is a kernel with no anchor: only pointwise work and sums."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

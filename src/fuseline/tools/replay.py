@@ -83,8 +83,8 @@ class Replay:
             case Pool():
                 yield from self._pooled(kernel, memory, launch.batch)
             case Remap():
-                extent = [m.inputs if m else size for m, size in zip(kernel.maps, kernel.extent, strict=True)]
-                result = _remapped(kernel, self._operand(kernel.prologue, memory, launch.batch, extent)).float()
+                x = self._operand(kernel.prologue, memory, launch.batch, list(kernel.input_extent))
+                result = _remapped(kernel, x).float()
                 yield from self._results(kernel.epilogue, memory, launch.batch, kernel.extent, result)
 
     def _correlated(self, kernel: Correlate, launch: Launch, memory: list[Tensor]) -> Tensor:
