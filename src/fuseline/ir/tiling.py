@@ -71,9 +71,13 @@ class Convolution(NamedTuple):
         return Convolution(inputs, outputs, self.axes, 1, self.channelwise) if self.groups > 1 else self
 
     @property
+    def channel_pairs(self) -> int:
+        """Those of an input and an output channel that have weights between them."""
+        return (1 if self.channelwise else self.input_channels // self.groups) * self.output_channels
+
+    @property
     def weights(self) -> int:
-        inputs = 1 if self.channelwise else self.input_channels // self.groups
-        return inputs * self.output_channels * prod(axis.taps for axis in self.axes)
+        return self.channel_pairs * prod(axis.taps for axis in self.axes)
 
 
 class Schedule(NamedTuple):

@@ -1,4 +1,8 @@
-"""What the counts of all kinds of convolution are made from: boxes, register tiles, caches and shares."""
+"""What the counts of all kinds of convolution are made from: boxes, register tiles, caches and shares.
+
+A *census* is what a convolution's boxes hold under one schedule, whatever is done with it. `ir.tiling` defines boxes
+and cells. A *slot* is a row of the matrix products: a tile along a Winograd axis, and a voxel along a direct one.
+"""
 
 from functools import lru_cache
 from itertools import takewhile
@@ -122,6 +126,11 @@ def field_bytes(convolution: Convolution, batch: int) -> tuple[int, int]:
     return FLOAT_BYTES * batch * inputs, FLOAT_BYTES * batch * outputs
 
 
+def halo_bytes(staged_voxels: float, channels: int, input_bytes: int) -> float:
+    """What boxes read beyond the input's own size, as neighbours stage the same voxels."""
+    return max(0, staged_voxels * channels * FLOAT_BYTES - input_bytes)
+
+
 def gradient_shares(convolution: Convolution, batch: int, schedule: Schedule, threads: int) -> int:
     """Into how many runs of boxes a weight gradient is cut, so that all threads get equal work.
 
@@ -130,10 +139,8 @@ def gradient_shares(convolution: Convolution, batch: int, schedule: Schedule, th
     census, group = census_of(convolution, batch, schedule), convolution.one_group
     blocks = convolution.groups * ceil_divide(group.output_channels, schedule.output_block)
     blocks *= 1 if convolution.channelwise else ceil_divide(group.input_channels, schedule.input_block)
-    pairs = convolution.weights // prod(axis.taps for axis in convolution.axes)
-    affordable = (
-        sum(field_bytes(convolution, batch)) * SUMS_SHARE / (FLOAT_BYTES * pairs * census.positions * census.taps)
-    )
+    share_bytes = FLOAT_BYTES * convolution.channel_pairs * census.positions * census.taps
+    affordable = sum(field_bytes(convolution, batch)) * SUMS_SHARE / share_bytes
     even = threads // gcd(threads, blocks)
     spare = min(int(affordable), TASKS_PER_THREAD * threads // blocks * (threads > 1)) // even * even
     return min(census.boxes, max(spare, round_up(ceil_divide(census.boxes, BOXES_PER_SHARE), even)))

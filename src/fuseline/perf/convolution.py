@@ -12,6 +12,7 @@ from fuseline.perf.census import (
     census_of,
     fetched,
     field_bytes,
+    halo_bytes,
     issue_slots,
     overflow,
     spill,
@@ -75,16 +76,12 @@ def _in_planes(
 def _planar_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
     census, lanes = census_of(convolution, batch, schedule), machine.target.lanes
     (*outer, width), inputs, outputs = census.axes, convolution.input_channels, convolution.output_channels
-    tiles, vectors = (
-        census.cells // width.cells * ceil_divide(width.cells, schedule.rows[-1]),
-        schedule.rows[-1] // lanes,
-    )
+    tiles = census.cells // width.cells * ceil_divide(width.cells, schedule.rows[-1])
+    vectors, pieces = schedule.rows[-1] // lanes, ceil_divide(width.cells, schedule.box[-1])
     steps = tiles * census.taps * inputs * prod(correlation_share(axis, 1) for axis in outer)
     rows = 1 if convolution.channelwise else outputs
-    staged, (input_bytes, output_bytes) = (
-        census.input_voxels * inputs + census.output_voxels * outputs,
-        field_bytes(convolution, batch),
-    )
+    staged = census.input_voxels * inputs + census.output_voxels * outputs
+    input_bytes, output_bytes = field_bytes(convolution, batch)
     written, scratch = FLOAT_BYTES * staged, FLOAT_BYTES * staged * census.full_box
     return Work(
         # Most of its loads straddle two cache lines.
@@ -94,10 +91,9 @@ def _planar_work(convolution: Convolution, batch: int, schedule: Schedule, machi
         pointwise_vectors=staged / lanes * BODY_INSTRUCTIONS,
         gathered_numbers=census.taps * inputs * lanes,
         level2_bytes=2 * written * overflow(scratch, machine.level1_bytes),
-        streamed_bytes=max(0, census.input_voxels * inputs * FLOAT_BYTES - input_bytes),
+        streamed_bytes=halo_bytes(census.input_voxels, inputs, input_bytes),
         spilled_bytes=2 * written * spill(2 * scratch, machine),
-        memory_bytes=(input_bytes + output_bytes)
-        * fetched(schedule.box[-1], ceil_divide(width.cells, schedule.box[-1])),
+        memory_bytes=(input_bytes + output_bytes) * fetched(schedule.box[-1], pieces),
         tasks=census.boxes,
         launches=2,
     )
@@ -110,7 +106,7 @@ def convolution_flops(convolution: Convolution, batch: int, schedule: Schedule) 
     both = 1 + convolution.with_gradient
     transformed = census.input_slots * inputs * census.input_passes
     transformed += both * census.cells * outputs * census.output_passes
-    pairs = convolution.weights // prod(axis.taps for axis in convolution.axes)
     live = 1 if convolution.pooling else prod(correlation_share(axis, 1) for axis in census.axes)
     expanded = convolution.expanded_from * field_bytes(convolution, batch)[0] / FLOAT_BYTES
-    return 2 * (both * live * census.cells * census.positions * census.taps * pairs + transformed + expanded)
+    products = both * live * census.cells * census.positions * census.taps * convolution.channel_pairs
+    return 2 * (products + transformed + expanded)

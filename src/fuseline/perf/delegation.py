@@ -40,7 +40,7 @@ def library_seconds(layer: Layer, machine: Machine, has_onednn: bool) -> float:
     group, weights = convolution.one_group, convolution.weights
     coarse, fine = (source, result) if transposed else (result, source)
     # It may skip the taps that meet only padding, but it reorders them all.
-    stored = weights // prod(axis.taps for axis in convolution.axes) * prod(window.kernel)
+    stored = convolution.channel_pairs * prod(window.kernel)
     voxels, written = prod(coarse) / coarse[CHANNEL], stored if gradient else prod(result)
     if not has_onednn:
         passes: float = PASSES_WITHOUT_ONEDNN

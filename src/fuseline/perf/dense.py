@@ -1,16 +1,19 @@
 """Counts the work of a dense or grouped convolution, and of its weight gradient."""
 
 from math import prod
+from typing import NamedTuple
 
 from fuseline.ir.dead_taps import correlation_share, gradient_share, read_share
 from fuseline.ir.layout import ceil_divide
 from fuseline.ir.tiling import IS_WIDTH, Convolution, Schedule, cuts
 from fuseline.perf.census import (
     BODY_INSTRUCTIONS,
+    Census,
     census_of,
     fetched,
     field_bytes,
     gradient_shares,
+    halo_bytes,
     overflow,
     spill,
     tile_step,
@@ -41,56 +44,65 @@ def dense_work(convolution: Convolution, batch: int, gradient: bool, schedule: S
 
 
 def _correlate_work(convolution: Convolution, batch: int, schedule: Schedule, machine: Machine) -> Work:
+    """The staged inputs are the left operand of the products, and the packed weights the right one."""
     census, lanes = census_of(convolution, batch, schedule), machine.target.lanes
     axes, channels = census.axes, convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
     blocks = ceil_divide(convolution.output_channels, schedule.output_block)
     column_tiles = ceil_divide(convolution.output_channels, schedule.vectors * lanes)
     input_vectors, output_vectors = ceil_divide(channels, lanes), column_tiles * schedule.vectors
-    row_tiles = prod(map(ceil_divide, (batch, *(axis.cells for axis in axes)), schedule.rows))
-    tiles, rows = row_tiles * column_tiles * census.positions, prod(schedule.rows)
-    phases = census.output_slots // census.cells
 
-    read = prod(map(read_share, axes, schedule.rows[1:], IS_WIDTH)) if census.positions == 1 else 1
-    staged_in, staged_out = read * census.input_voxels * input_vectors, census.output_voxels * output_vectors
-    left = read * census.input_slots * census.positions * input_vectors * vector_bytes
-    result = census.output_slots * census.positions * output_vectors * vector_bytes
-    weight_slice = census.taps * channels * schedule.vectors * vector_bytes
-    weights = weight_slice * column_tiles * census.positions
-    left_slice = left * census.full_box / census.positions
-    level1_misses = overflow(weight_slice / phases + left_slice, machine.level1_bytes)
-    written = left * blocks + result
-    scratch = (left + result / blocks) * census.full_box
+    row_tiles = prod(map(ceil_divide, (batch, *(axis.cells for axis in axes)), schedule.rows))
+    tiles, phases = row_tiles * column_tiles * census.positions, census.output_slots // census.cells
+    live_share = prod(map(correlation_share, axes, schedule.rows[1:]))
+    steps, (slots, crowded) = live_share * tiles * census.taps * channels, tile_step(schedule, False, lanes)
+    sum_vectors = tiles * phases * prod(schedule.rows) * schedule.vectors
+    product_loops = tiles * (phases + live_share * census.taps * input_vectors)
+    staging_loops = census.rows * blocks * ceil_divide(input_vectors, 4)
+
+    # Each block of output channels stages all the inputs anew.
+    staged_share = prod(map(read_share, axes, schedule.rows[1:], IS_WIDTH)) if census.positions == 1 else 1
+    staged_in, staged_out = staged_share * census.input_voxels * input_vectors, census.output_voxels * output_vectors
+    staged_vectors = staged_in * blocks + staged_out
+    left_bytes = staged_share * census.input_slots * census.positions * input_vectors * vector_bytes
+    result_bytes = census.output_slots * census.positions * output_vectors * vector_bytes
+    written_bytes = left_bytes * blocks + result_bytes
     if census.positions > 1:
-        written += (staged_in * blocks + staged_out) * vector_bytes
+        written_bytes += staged_vectors * vector_bytes
+
+    scratch_bytes = left_bytes + result_bytes / blocks
     if census.positions > 1 and phases == 1:
-        scratch = (max(left, result / blocks) + max(staged_in, staged_out / blocks) * vector_bytes) * census.full_box
+        # Results go over their operands, and the two sides' voxels share their memory.
+        scratch_bytes = max(left_bytes, result_bytes / blocks) + max(staged_in, staged_out / blocks) * vector_bytes
     input_bytes, output_bytes = field_bytes(convolution, batch)
-    streamed = (input_bytes + output_bytes / blocks) * census.full_box
-    live = prod(map(correlation_share, axes, schedule.rows[1:]))
-    reread_weights = live * weight_slice * tiles * overflow(weight_slice / phases, machine.level1_bytes)
-    steps, (slots, crowded) = live * tiles * census.taps * channels, tile_step(schedule, False, lanes)
-    sums = tiles * phases * rows * schedule.vectors
-    far_weights = weights * census.boxes * overflow(weights / blocks + scratch + streamed, machine.level2_bytes)
+    weight_slice_bytes = census.taps * channels * schedule.vectors * vector_bytes
+    weight_bytes = weight_slice_bytes * column_tiles * census.positions
+    passing_bytes = input_bytes + output_bytes / blocks
+    box = _BoxBytes(scratch_bytes * census.full_box, passing_bytes * census.full_box, weight_bytes / blocks)
+
+    # A slice is what one position reads: of the weights for one column tile, or of a box's inputs.
+    left_slice_bytes, left_read_bytes = left_bytes * census.full_box / census.positions, left_bytes * column_tiles
+    level1_misses = overflow(weight_slice_bytes / phases + left_slice_bytes, machine.level1_bytes)
+    level2_misses = overflow(weight_slice_bytes + left_slice_bytes, machine.level2_bytes)
+    reread_bytes = live_share * weight_slice_bytes * tiles * overflow(weight_slice_bytes / phases, machine.level1_bytes)
+    far_bytes = weight_bytes * census.boxes * box.filter_misses(machine)
+    halos = halo_bytes(staged_share * census.input_voxels, channels, input_bytes) * blocks
+    spilled_bytes = box.spilled(written_bytes, machine) + left_read_bytes * level2_misses
+
     return Work(
-        multiply_adds=steps * slots + PARTING_INSTRUCTIONS * sums * schedule.paired,
+        multiply_adds=steps * slots + PARTING_INSTRUCTIONS * sum_vectors * schedule.paired,
         crowded_loads=steps * crowded,
-        tile_vectors=sums,
-        loops=tiles * (phases + live * census.taps * input_vectors)
-        + census.rows * blocks * ceil_divide(input_vectors, 4),
-        transform_vectors=census.input_slots * input_vectors * blocks * census.input_passes
-        + census.output_slots * output_vectors * census.output_passes
-        + census.taps * channels * output_vectors * census.filter_passes,
-        pointwise_vectors=(staged_in * blocks + staged_out) * BODY_INSTRUCTIONS,
-        gathered_numbers=TRANSPOSED_SHARE * prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
-        level2_bytes=2 * written + weights * census.boxes + reread_weights + left * column_tiles * level1_misses,
-        streamed_bytes=far_weights
-        + reread_weights * overflow(weight_slice + left_slice, machine.level2_bytes)
-        + max(0, read * census.input_voxels * channels * FLOAT_BYTES - input_bytes) * blocks,
-        spilled_bytes=2 * written * spill(scratch + streamed + min(weights / blocks, scratch), machine)
-        + left * column_tiles * overflow(weight_slice + left_slice, machine.level2_bytes)
-        + max(0, far_weights - HIDDEN_BYTES * steps * slots),
-        filter_bytes=weights,
+        tile_vectors=sum_vectors,
+        loops=product_loops + staging_loops,
+        transform_vectors=_transform_vectors(
+            census, input_vectors * blocks, census.output_slots * output_vectors, channels * output_vectors
+        ),
+        pointwise_vectors=staged_vectors * BODY_INSTRUCTIONS,
+        gathered_numbers=_packed_numbers(census, channels, output_vectors, lanes),
+        level2_bytes=2 * written_bytes + weight_bytes * census.boxes + reread_bytes + left_read_bytes * level1_misses,
+        streamed_bytes=far_bytes + reread_bytes * level2_misses + halos,
+        spilled_bytes=spilled_bytes + _awaited_bytes(far_bytes, steps, slots),
+        filter_bytes=weight_bytes,
         memory_bytes=input_bytes * blocks + output_bytes * fetched(schedule.output_block, blocks),
         tasks=census.boxes * blocks,
         launches=2,
@@ -100,58 +112,103 @@ def _correlate_work(convolution: Convolution, batch: int, schedule: Schedule, ma
 def _gradient_work(
     convolution: Convolution, batch: int, schedule: Schedule, machine: Machine, shares: int, stages: bool
 ) -> Work:
-    """Unless it `stages` its inputs, a correlation has. That one's epilogue mostly reads the other side too."""
+    """The staged inputs are the left operand of the products, and the output's gradient the right one.
+
+    Unless it `stages` its inputs, a correlation has. That one's epilogue mostly reads the other side too.
+    """
     census, lanes = census_of(convolution, batch, schedule), machine.target.lanes
     axes, channels = census.axes, convolution.input_channels
     vector_bytes = lanes * FLOAT_BYTES
     input_blocks = ceil_divide(channels, schedule.input_block)
     output_blocks = ceil_divide(convolution.output_channels, schedule.output_block)
-    blocks = input_blocks * output_blocks
-    stagings = output_blocks * stages
+    blocks, stagings = input_blocks * output_blocks, output_blocks * stages
     column_tiles = ceil_divide(convolution.output_channels, schedule.vectors * lanes)
     input_vectors, output_vectors = ceil_divide(channels, lanes), column_tiles * schedule.vectors
-    row_tiles = prod(map(ceil_divide, (*(axis.taps for axis in axes), channels), schedule.rows))
-    tiles, rows = row_tiles * column_tiles * census.positions, prod(schedule.rows)
 
+    row_tiles = prod(map(ceil_divide, (*(axis.taps for axis in axes), channels), schedule.rows))
+    tiles = row_tiles * column_tiles * census.positions
+    live_share = prod(map(gradient_share, axes, schedule.rows, IS_WIDTH))
+    steps, (slots, crowded) = live_share * tiles * census.cells, tile_step(schedule, True, lanes)
+    sum_vectors = tiles * prod(schedule.rows) * schedule.vectors
+    inner_cells = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
+    product_loops = tiles * (census.boxes + census.cells / inner_cells)
+    staging_loops = census.rows * (input_blocks + stagings)
+
+    # Each block of one side's channels stages all of the other's anew.
     staged_in, staged_out = census.input_voxels * input_vectors, census.output_voxels * output_vectors
-    left = census.input_slots * census.positions * input_vectors * vector_bytes
-    right = census.cells * census.positions * output_vectors * vector_bytes
-    sums = tiles * rows * schedule.vectors * vector_bytes
-    slices = (left / input_blocks + right / column_tiles) * census.full_box / census.positions
-    written = left * stagings + right * input_blocks
-    scratch = (left / input_blocks + right / output_blocks) * census.full_box
+    staged_vectors = staged_in * stagings + staged_out * input_blocks
+    left_bytes = census.input_slots * census.positions * input_vectors * vector_bytes
+    right_bytes = census.cells * census.positions * output_vectors * vector_bytes
+    written_bytes = left_bytes * stagings + right_bytes * input_blocks
+    scratch_bytes = (left_bytes / input_blocks + right_bytes / output_blocks) * census.full_box
     if census.positions > 1:
-        written += (staged_in * stagings + staged_out * input_blocks) * vector_bytes
-        scratch += staged_out * vector_bytes / output_blocks * census.full_box
-    input_bytes, output_bytes = field_bytes(convolution, batch)
-    streamed = (input_bytes / input_blocks + output_bytes / output_blocks) * census.full_box
-    lines_per_step = prod(schedule.rows[:-1]) + schedule.vectors
-    live = prod(map(gradient_share, axes, schedule.rows, IS_WIDTH))
+        written_bytes += staged_vectors * vector_bytes
+        scratch_bytes += staged_out * vector_bytes / output_blocks * census.full_box
+
+    (input_bytes, output_bytes), sum_bytes = field_bytes(convolution, batch), sum_vectors * vector_bytes
+    passing_bytes = input_bytes / input_blocks + output_bytes / output_blocks
+    box = _BoxBytes(scratch_bytes, passing_bytes * census.full_box, sum_bytes / blocks)
+    memory_bytes = input_bytes * stagings * fetched(schedule.input_block, input_blocks)
+    memory_bytes += output_bytes * input_blocks * stages * fetched(schedule.output_block, output_blocks)
+
     # Register tiles share a column of the outputs, and in turn each vector of the input channels.
-    in_use = (left / input_vectors + right / column_tiles) * census.full_box / census.positions
-    reread = live * tiles * census.cells * lines_per_step * vector_bytes * overflow(in_use, machine.level1_bytes)
-    reread += left * column_tiles * overflow(slices, machine.level1_bytes)
-    inner = next((min(n, a.cells) for n, a in zip(schedule.box[:0:-1], axes[::-1], strict=True) if n > 1), 1)
-    steps, (slots, crowded) = live * tiles * census.cells, tile_step(schedule, True, lanes)
-    far_sums = 2 * sums * census.boxes * overflow(sums / blocks + scratch + streamed, machine.level2_bytes)
+    in_use_bytes = (left_bytes / input_vectors + right_bytes / column_tiles) * census.full_box / census.positions
+    slice_bytes = (left_bytes / input_blocks + right_bytes / column_tiles) * census.full_box / census.positions
+    lines_per_step = prod(schedule.rows[:-1]) + schedule.vectors
+    reread_bytes = steps * lines_per_step * vector_bytes * overflow(in_use_bytes, machine.level1_bytes)
+    reread_bytes += left_bytes * column_tiles * overflow(slice_bytes, machine.level1_bytes)
+    far_bytes = 2 * sum_bytes * census.boxes * box.filter_misses(machine)
+    spilled_bytes = box.spilled(written_bytes, machine) + reread_bytes * overflow(slice_bytes, machine.level2_bytes)
+
     return Work(
-        multiply_adds=steps * slots + tiles * census.boxes * rows * schedule.vectors * schedule.paired,
+        multiply_adds=steps * slots + sum_vectors * census.boxes * schedule.paired,
         crowded_loads=steps * crowded,
-        tile_vectors=2 * tiles * census.boxes * rows * schedule.vectors,
-        loops=tiles * (census.boxes + census.cells / inner) + census.rows * (input_blocks + stagings),
-        transform_vectors=census.input_slots * input_vectors * stagings * census.input_passes
-        + census.cells * output_vectors * input_blocks * census.output_passes
-        + census.taps * channels * output_vectors * census.filter_passes,
-        pointwise_vectors=(staged_in * stagings + staged_out * input_blocks) * BODY_INSTRUCTIONS,
-        gathered_numbers=TRANSPOSED_SHARE * prod(axis.axis.taps for axis in axes) * channels * output_vectors * lanes,
-        level2_bytes=2 * written + 2 * sums * census.boxes + reread,
-        streamed_bytes=far_sums + max(0, census.input_voxels * channels * FLOAT_BYTES - input_bytes) * stagings,
-        spilled_bytes=2 * written * spill(scratch + streamed + min(sums / blocks, scratch), machine)
-        + reread * overflow(slices, machine.level2_bytes)
-        + max(0, far_sums - HIDDEN_BYTES * steps * slots),
-        filter_bytes=sums * shares,
-        memory_bytes=input_bytes * stagings * fetched(schedule.input_block, input_blocks)
-        + output_bytes * input_blocks * stages * fetched(schedule.output_block, output_blocks),
+        tile_vectors=2 * sum_vectors * census.boxes,
+        loops=product_loops + staging_loops,
+        transform_vectors=_transform_vectors(
+            census, input_vectors * stagings, census.cells * output_vectors * input_blocks, channels * output_vectors
+        ),
+        pointwise_vectors=staged_vectors * BODY_INSTRUCTIONS,
+        gathered_numbers=_packed_numbers(census, channels, output_vectors, lanes),
+        level2_bytes=2 * written_bytes + 2 * sum_bytes * census.boxes + reread_bytes,
+        streamed_bytes=far_bytes + halo_bytes(census.input_voxels, channels, input_bytes) * stagings,
+        spilled_bytes=spilled_bytes + _awaited_bytes(far_bytes, steps, slots),
+        filter_bytes=sum_bytes * shares,
+        memory_bytes=memory_bytes,
         tasks=shares * blocks,
         launches=2,
     )
+
+
+class _BoxBytes(NamedTuple):
+    """What competes for the second-level cache while a task works on one box."""
+
+    scratch: float
+    fields: float
+    """The box's parts of them, which pass through."""
+    filters: float
+    """The task's block of the packed weights, or of their gradient's sums."""
+
+    def filter_misses(self, machine: Machine) -> float:
+        """The share of the filters that has left the cache when the next box needs it."""
+        return overflow(self.filters + self.scratch + self.fields, machine.level2_bytes)
+
+    def spilled(self, written_bytes: float, machine: Machine) -> float:
+        """Of all that goes through scratch memory, the bytes that leave the cache and come back."""
+        return 2 * written_bytes * spill(self.scratch + self.fields + min(self.filters, self.scratch), machine)
+
+
+def _transform_vectors(census: Census, per_input_slot: int, output_tiles: int, per_tap: int) -> int:
+    """Moved by the transforms of the inputs, the outputs and the weights. The arguments count vectors of channels."""
+    inputs = census.input_slots * per_input_slot * census.input_passes
+    return inputs + output_tiles * census.output_passes + census.taps * per_tap * census.filter_passes
+
+
+def _packed_numbers(census: Census, channels: int, output_vectors: int, lanes: int) -> float:
+    """What transposing the weights, or their gradient, costs in gathered numbers."""
+    return TRANSPOSED_SHARE * prod(axis.axis.taps for axis in census.axes) * channels * output_vectors * lanes
+
+
+def _awaited_bytes(far_bytes: float, steps: float, slots: float) -> float:
+    """Of those from beyond the second-level cache, the ones that the products' own time does not hide."""
+    return max(0, far_bytes - HIDDEN_BYTES * steps * slots)

@@ -29,15 +29,13 @@ def remap_work(kernel: Remap, batch: int, machine: Machine) -> Work:
     moved = (prod(staged) + outputs) * vectors
     scratch = FLOAT_BYTES * (prod(largest) + prod(kernel.box)) * round_up(kernel.channel_block, lanes)
     written = FLOAT_BYTES * lanes * moved
+    spilled = 2 * written * overflow(2 * scratch, machine.level2_bytes) * max(1, scratch / machine.level3_bytes)
     return Work(
         multiply_adds=2 * vectors * (prod(entries[:-1]) * staged[-1] + rows * entries[-1]),
         loops=batch * blocks * (outputs + 3 * pieces * (prod(entries[:-1]) + prod(staged[:-1]))),
         pointwise_vectors=moved * BODY_INSTRUCTIONS,
         level2_bytes=2 * written * overflow(scratch, machine.level1_bytes),
-        spilled_bytes=2
-        * written
-        * overflow(2 * scratch, machine.level2_bytes)
-        * max(1, scratch / machine.level3_bytes),
+        spilled_bytes=spilled,
         memory_bytes=FLOAT_BYTES * batch * kernel.channels * (prod(staged) + outputs),
         tasks=kernel.tasks(batch),
         launches=1,
