@@ -54,6 +54,14 @@ def hardsigmoid(builder: Builder, x: Value) -> Value:
     return builder.multiply(clamp(builder, builder.add(x, 3.0), 0.0, 6.0), 1 / 6)
 
 
+def hardswish(builder: Builder, x: Value) -> Value:
+    return builder.multiply(x, hardsigmoid(builder, x))
+
+
+def silu(builder: Builder, x: Value) -> Value:
+    return builder.multiply(x, sigmoid(builder, x))
+
+
 def elu(builder: Builder, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     below = scaled(builder, expm1(builder, scaled(builder, x, input_scale)), alpha * scale)
     return builder.select(builder.less(0.0, x), scaled(builder, x, scale), below)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from fuseline.ir import activations, maps
 from fuseline.ir.builder import Builder, Operand
-from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, Function, Shape, Statistic, Value, Window
+from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Function, Shape, Statistic, Value, Window
 
 ONE_VOXEL = Window((1, 1, 1), (1, 1, 1), (0, 0, 0))
 """With it, a convolution is a linear layer."""
@@ -27,6 +27,22 @@ def field_axis(axis: int, rank: int) -> int:
 def per_axis(numbers: Sequence[int], axes: int, fill: int = 1) -> Shape:
     """Along depth, height and width. One number stands for all the tensor's own axes."""
     return (*[fill] * (RANK - DEPTH - axes), *(list(numbers) * axes if len(numbers) == 1 else numbers))
+
+
+def field_maps(matrices: Sequence[AxisMap | None]) -> list[AxisMap | None]:
+    """Along depth, height and width, from those of a tensor's own voxel axes."""
+    return [*[None] * (RANK - DEPTH - len(matrices)), *matrices]
+
+
+def require_narrow_pool(taps: int) -> None:
+    """Of a max pooling, along the width."""
+    if taps > WIDEST_MAX_POOL:
+        raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
+
+
+def require_softmax_across_channels(axis: int, rank: int) -> None:
+    if field_axis(axis, rank) != CHANNEL:
+        raise DeclinedError(f"softmax is only fused across channels, and this is across axis {axis}")
 
 
 def power(builder: Builder, base: Value, exponent: complex) -> Value:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fuseline.frontends.pytorch import torch_internals
+from fuseline.ir.layout import dense_strides
 
 
 @contextmanager
@@ -72,19 +73,11 @@ def _usual(x: Tensor) -> Tensor:
 @lru_cache(maxsize=1024)
 def _usual_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
     """Channels-last if these are in that order, which eager would keep, and else contiguous."""
-    contiguous = _dense(shape, range(len(shape)))
+    contiguous = dense_strides(shape)
     if len(shape) < 3 or strides == contiguous:
         return contiguous
-    last = _dense(shape, (0, *range(2, len(shape)), 1))
+    last = dense_strides(shape, (1, *reversed(range(2, len(shape))), 0))
     inner = [strides[axis] for axis in (*range(2, len(shape)), 1) if axis == 1 or shape[axis] > 1]
     return (
         last if strides == last or (strides[1] and inner == sorted(inner, reverse=True) and inner[1:]) else contiguous
     )
-
-
-def _dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """`order` runs from the outermost axis to the innermost."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)

@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Any] = {
     "ReLU": activations.relu,
     "ELU": lambda builder, x, alpha=1: activations.elu(builder, x, alpha),
     "GELU": lambda builder, x, approximate="none": activations.gelu(builder, x, approximate == "tanh")[0],
-    "SiLU": lambda builder, x: builder.multiply(x, activations.sigmoid(builder, x)),
+    "SiLU": activations.silu,
 }
 
 

@@ -70,8 +70,7 @@ def instance_norm(lowering: Lowering, x: Item, *vectors: Item) -> Item:
 @lowers("Softmax", "LogSoftmax")
 def softmax(lowering: Lowering, x: Item) -> Item:
     require_field(x)
-    if field_axis(axis := lowering.get("axis"), len(x.shape)) != CHANNEL:
-        raise DeclinedError(f"softmax is only fused across channels, and this is across axis {axis}")
+    operators.require_softmax_across_channels(lowering.get("axis"), len(x.shape))
     builder, field = lowering.builder, lowering.field(x)
     if lowering.node.operator == "Softmax":
         return computed(operators.softmax(builder, field, logarithm=False), len(x.shape))

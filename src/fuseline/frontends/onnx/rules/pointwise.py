@@ -60,6 +60,7 @@ pointwise("Sigmoid")(activations.sigmoid)
 pointwise("Tanh")(activations.tanh)
 pointwise("Erf")(activations.erf)
 pointwise("Elu")(activations.elu)
+pointwise("HardSwish")(activations.hardswish)
 pointwise("Softplus")(activations.softplus)
 
 
@@ -91,11 +92,6 @@ def selu(builder: Builder, x: Value, alpha: float, gamma: float) -> Value:
 @pointwise("HardSigmoid")
 def hard_sigmoid(builder: Builder, x: Value, alpha: float, beta: float) -> Value:
     return activations.clamp(builder, builder.multiply_add(x, alpha, beta), 0.0, 1.0)
-
-
-@pointwise("HardSwish")
-def hard_swish(builder: Builder, x: Value) -> Value:
-    return builder.multiply(x, activations.hardsigmoid(builder, x))
 
 
 @pointwise("Swish")

@@ -9,7 +9,7 @@ from fuseline.frontends.onnx.lowering import Lowering
 from fuseline.frontends.onnx.rules.registry import computed, lowers
 from fuseline.ir import selections
 from fuseline.ir.builder import Builder
-from fuseline.ir.operators import WIDEST_MAX_POOL, DeclinedError
+from fuseline.ir.operators import DeclinedError, field_maps, require_narrow_pool
 from fuseline.ir.terms import BATCH, CHANNEL, DEPTH, RANK, AxisMap, Value, Window
 
 _UNIT = Slide(1, 1, 1, 1, 1, 0, 0)
@@ -78,8 +78,7 @@ def _transposed(builder: Builder, x: Value, filters: Value, slides: list[Slide],
 def max_pool(lowering: Lowering, x: Item) -> Item:
     field = lowering.field(x)
     slides = _slides(lowering, x, lowering.get("kernel_shape", x.shape[2:]))
-    if slides[-1].taps > WIDEST_MAX_POOL:
-        raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
+    require_narrow_pool(slides[-1].taps)
     if any(slide.dilation > slide.inputs or slide.before >= slide.reach for slide in slides):
         raise DeclinedError("a window may miss the whole input")
     field, padding = _evenly_padded(lowering.builder, field, slides, float("-inf"))
@@ -108,5 +107,4 @@ def resampled(lowering: Lowering, field: Value, matrices: Sequence[AxisMap | Non
     """There is a matrix, or None, for each of the tensor's axes."""
     if any(matrices[:DEPTH]):
         raise DeclinedError("only voxels are resampled in a kernel, and not samples or channels")
-    spatial = [*[None] * (RANK - DEPTH), *matrices[DEPTH:]][DEPTH - RANK :]
-    return computed(lowering.builder.resample(field, spatial), len(matrices))
+    return computed(lowering.builder.resample(field, field_maps(matrices[DEPTH:])), len(matrices))

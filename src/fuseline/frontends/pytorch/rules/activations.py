@@ -34,6 +34,8 @@ activation(aten.threshold_backward.default)(activations.relu_gradient)
 activation(aten.sigmoid.default)(activations.sigmoid)
 activation(aten.tanh.default)(activations.tanh)
 activation(aten.hardsigmoid.default)(activations.hardsigmoid)
+activation(aten.hardswish.default)(activations.hardswish)
+activation(aten.silu.default)(activations.silu)
 activation(aten.elu.default)(activations.elu)
 
 
@@ -82,11 +84,6 @@ def hardsigmoid_backward(builder: Builder, gradient: Value, x: Value) -> Fields:
     return activations.between(builder, x, -3.0, 3.0, builder.multiply(gradient, 1 / 6))
 
 
-@activation(aten.hardswish.default)
-def hardswish(builder: Builder, x: Value) -> Fields:
-    return builder.multiply(x, activations.hardsigmoid(builder, x))
-
-
 @activation(aten.hardswish_backward.default)
 def hardswish_backward(builder: Builder, gradient: Value, x: Value) -> Fields:
     rising = builder.multiply(gradient, builder.multiply_add(x, 1 / 3, 0.5))
@@ -101,11 +98,6 @@ def sigmoid_backward(builder: Builder, gradient: Value, result: Value) -> Fields
 @activation(aten.tanh_backward.default)
 def tanh_backward(builder: Builder, gradient: Value, result: Value) -> Fields:
     return builder.multiply(gradient, builder.subtract(1.0, builder.multiply(result, result)))
-
-
-@activation(aten.silu.default)
-def silu(builder: Builder, x: Value) -> Fields:
-    return builder.multiply(x, activations.sigmoid(builder, x))
 
 
 @activation(aten.silu_backward.default)

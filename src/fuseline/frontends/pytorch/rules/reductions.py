@@ -55,8 +55,7 @@ def moments(
 
 def _require_channels(lowering: Lowering, axis: int) -> None:
     require_cpu(lowering, "softmax stays with PyTorch")
-    if field_axis(axis, len(lowering.result_shape)) != CHANNEL:
-        raise DeclinedError(f"softmax is only fused across channels, and this is across axis {axis}")
+    operators.require_softmax_across_channels(axis, len(lowering.result_shape))
 
 
 @lowers(aten._softmax.default, aten._log_softmax.default)

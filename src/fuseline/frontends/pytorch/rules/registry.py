@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fuseline.frontends.pytorch.lowering import ChoiceError, Fields, Lowering, Rule, example_of
 from fuseline.frontends.pytorch.planes import move_indices
-from fuseline.ir.arrangements import Arrangement
+from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.builder import Operand
 from fuseline.ir.operators import DeclinedError
 from fuseline.ir.terms import Value
@@ -75,7 +75,7 @@ def rows_of(lowering: Lowering, x: Node) -> Arrangement:
     return Arrangement.of_rows(leading, channels).reshaped(shape)
 
 
-def only(wanted: list[bool], results: Sequence[Value]) -> Fields:
+def only(wanted: list[bool], results: Sequence[Value | Arranged]) -> Fields:
     return [result if keep else None for keep, result in zip(wanted, results, strict=True)]
 
 

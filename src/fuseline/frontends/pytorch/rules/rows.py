@@ -6,7 +6,15 @@ from math import prod
 from torch.fx import Node
 
 from fuseline.frontends.pytorch.lowering import Fields, Lowering, example_of
-from fuseline.frontends.pytorch.rules.registry import aten, delegate_if_faster, lowers, require_cpu, rows_of, source_of
+from fuseline.frontends.pytorch.rules.registry import (
+    aten,
+    delegate_if_faster,
+    lowers,
+    only,
+    require_cpu,
+    rows_of,
+    source_of,
+)
 from fuseline.ir import normalization
 from fuseline.ir.activations import scaled
 from fuseline.ir.arrangements import Arranged, Arrangement
@@ -108,5 +116,4 @@ def layer_norm_backward(
     fields = lowering.field_as(gradient, rows), lowering.field_as(x, rows)
     scale = lowering.field_as(weight, rows) if weight else None
     first, *others = normalization.voxel_gradients(lowering.builder, *fields, statistics, scale)
-    results: list[Value | Arranged] = [Arranged(first, rows), *others]
-    return [result if keep else None for keep, result in zip(wanted, results, strict=True)]
+    return only(wanted, [Arranged(first, rows), *others])

@@ -15,7 +15,7 @@ from fuseline.ir.operators import DeclinedError
 from fuseline.ir.terms import CHANNEL, RANK, Function
 
 
-@lowers(*ALIASES, aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
+@lowers(*ALIASES, *RESHAPES, aten.unsqueeze.default)
 @lowers(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def reshape(lowering: Lowering, x: Node, *_: Any) -> Fields:
     if not (known := lowering.arranged(x)):

@@ -14,8 +14,8 @@ from fuseline.frontends.pytorch.rules.registry import aten, lowers, require_cpu,
 from fuseline.ir import maps
 from fuseline.ir.dtypes import INT64
 from fuseline.ir.layout import as_field, channels_last
-from fuseline.ir.operators import WIDEST_MAX_POOL, DeclinedError, per_axis
-from fuseline.ir.terms import CHANNEL, DEPTH, RANK, AxisMap, External, Shape, Value, Window
+from fuseline.ir.operators import DeclinedError, field_maps, per_axis, require_narrow_pool
+from fuseline.ir.terms import CHANNEL, DEPTH, AxisMap, External, Shape, Value, Window
 
 
 def _voxel_axes(lowering: Lowering, shape: Sequence[int], axes: int | None) -> Shape:
@@ -28,21 +28,20 @@ def _voxel_axes(lowering: Lowering, shape: Sequence[int], axes: int | None) -> S
 def _lower_linear(forward: Any, backward: Any, axes: int | None, describe: Maps) -> None:
     """The backward operator takes the gradient, the input or its shape, and then what the forward one does."""
 
-    def field_maps(lowering: Lowering, shapes: list[Sequence[int]], arguments: Any) -> list[AxisMap | None]:
-        found = describe(*(_voxel_axes(lowering, shape, axes) for shape in shapes), *arguments)
-        return [*[None] * (RANK - DEPTH - len(found)), *found]
+    def matrices_for(lowering: Lowering, shapes: list[Sequence[int]], arguments: Any) -> list[AxisMap | None]:
+        return field_maps(describe(*(_voxel_axes(lowering, shape, axes) for shape in shapes), *arguments))
 
     @lowers(forward)
     def rule(lowering: Lowering, x: Node, *arguments: Any) -> Fields:
         field = lowering.field(x)
         return lowering.builder.resample(
-            field, field_maps(lowering, [example_of(x).shape, lowering.result_shape], arguments)
+            field, matrices_for(lowering, [example_of(x).shape, lowering.result_shape], arguments)
         )
 
     @lowers(backward)
     def gradient_rule(lowering: Lowering, gradient: Node, _: Any, *arguments: Any) -> Fields:
         field = lowering.field(gradient)
-        found = field_maps(lowering, [lowering.result_shape, example_of(gradient).shape], arguments)
+        found = matrices_for(lowering, [lowering.result_shape, example_of(gradient).shape], arguments)
         return lowering.builder.resample(field, list(map(maps.transposed, found)))
 
 
@@ -54,7 +53,7 @@ for _each in LINEAR:
 def apply_matrices(lowering: Lowering, x: Node, matrices: str) -> Fields:
     found = decode(matrices)
     _voxel_axes(lowering, example_of(x).shape, len(found))
-    return lowering.builder.resample(lowering.staged(x), [*[None] * (RANK - DEPTH - len(found)), *found])
+    return lowering.builder.resample(lowering.staged(x), field_maps(found))
 
 
 def _max_pool(
@@ -78,8 +77,7 @@ def _max_pool(
     window = Window(*geometry, groups=field.shape[CHANNEL])
     if any(gap > size for gap, size in zip(window.dilation, field.shape[DEPTH:], strict=True)):
         raise DeclinedError("its dilation may step over the whole input")
-    if window.kernel[-1] > WIDEST_MAX_POOL:
-        raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
+    require_narrow_pool(window.kernel[-1])
     largest, winners = lowering.builder.max_pool(field, window, as_field(result.shape))
     lowering.winners[lowering.node] = winners, window, ()
     return [largest, partial(_indices, lowering, winners, window, field.shape[DEPTH:])]
@@ -106,8 +104,7 @@ def _adaptive_max_pool(axes: int, lowering: Lowering, x: Node, sizes: list[int])
         return _max_pool(axes, lowering, x, [inputs // outputs for inputs, outputs in pairs])
     field, shape = lowering.field(x), as_field(shapes[1])
     kernel, gathers = zip(*map(maps.even_windows, field.shape[DEPTH:], shape[DEPTH:]), strict=True)
-    if kernel[-1] > WIDEST_MAX_POOL:
-        raise DeclinedError(f"its window is wider than {WIDEST_MAX_POOL} taps")
+    require_narrow_pool(kernel[-1])
     window = Window(kernel, kernel, (0, 0, 0), groups=shape[CHANNEL])
     largest, winners = lowering.builder.max_pool(lowering.builder.resample(field, gathers), window, shape)
     lowering.winners[lowering.node] = winners, window, gathers
