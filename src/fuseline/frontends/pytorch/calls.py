@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch.overrides import handle_torch_function
 
 from fuseline import progress
 from fuseline.frontends.pytorch import interrupts, notices, torch_internals
@@ -24,6 +23,7 @@ from fuseline.frontends.pytorch.frozen import Freezer
 from fuseline.frontends.pytorch.inputs import in_usual_layouts, is_unusual
 from fuseline.frontends.pytorch.piece import tally
 from fuseline.frontends.pytorch.shortcuts import Shortcuts, signature
+from fuseline.frontends.pytorch.subclasses import call_unwrapped, is_subclassed
 from fuseline.frontends.pytorch.substitutions import BEFORE_DYNAMO, Substituting
 from fuseline.runtime.runner import is_observed
 from fuseline.settings import is_off
@@ -134,8 +134,8 @@ def _call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: b
     # A rank outside the placement only follows the shapes, and so does FX.
     if (held and not any(held)) or any(isinstance(leaf, fx.Proxy) for leaf in leaves):
         return plain(module, arguments, keywords)
-    if subclassed := [leaf for leaf in leaves if _is_subclassed(leaf)]:
-        return _call_unwrapped(partial(_call, module, freeze=freeze, is_part=is_part), subclassed, arguments, keywords)
+    if subclassed := [leaf for leaf in leaves if is_subclassed(leaf)]:
+        return call_unwrapped(partial(_call, module, freeze=freeze, is_part=is_part), subclassed, arguments, keywords)
     if not (state := _states.get(id(module))):
         state = _states.setdefault(id(module), _State())
         weakref.finalize(module, _states.pop, id(module), None).atexit = False
@@ -184,29 +184,6 @@ def _plain_throughout(module: nn.Module, arguments: Arguments, keywords: Keyword
         return plain(module, arguments, keywords)
     finally:
         _outermost.reset(token)
-
-
-def _is_subclassed(value: Any) -> bool:
-    """True for subclasses that only dress up a plain tensor. Those that hold their data elsewhere can be traced."""
-    kind = type(value)
-    if not issubclass(kind, torch.Tensor) or kind is torch.Tensor or issubclass(kind, nn.Parameter):
-        return False
-    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-
-
-def _call_unwrapped(run: Callable[..., Any], subclassed: list[Any], arguments: Arguments, keywords: Keywords) -> Any:
-    """Tracing cannot see through such tensors. Passing the model off as one operator lets their class wrap the
-    results in its own way, which for MONAI's carries the metadata along."""
-
-    def forward(*arguments: Any, **keywords: Any) -> Any:
-        unwrapped = torch_internals.tree_map_only(
-            _is_subclassed, lambda tensor: tensor.as_subclass(torch.Tensor), (arguments, keywords)
-        )
-        # The class has switched its own kind's handlers off, which to Dynamo is a reason to trace again.
-        with torch_internals.subclass_handlers_on():
-            return run(*unwrapped)
-
-    return handle_torch_function(forward, subclassed, *arguments, **keywords)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.driver import CompiledGraph
-from fuseline.frontends.pytorch.lowering import is_tangent
+from fuseline.frontends.pytorch.nodes import is_tangent
 from fuseline.ir.terms import Value
 from fuseline.plan.pruning import without_gradients
 from fuseline.runtime.runner import Runner

@@ -9,6 +9,17 @@ from torch import fx
 
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.fallbacks import PLAIN, Call, Named, Operand
+from fuseline.frontends.pytorch.nodes import (
+    backward_nodes,
+    is_collective,
+    is_in_effect_order,
+    is_tangent,
+    is_view,
+    memory_of,
+    only_changes_strides,
+    operator_name,
+    require_static,
+)
 from fuseline.frontends.pytorch.tensors import our_dtype
 from fuseline.ir.arrangements import Arranged, Arrangement
 from fuseline.ir.builder import Builder
@@ -29,11 +40,6 @@ Rule = Callable[..., Fields]
 """Takes the `Lowering` and the operator's own arguments. A bare field has the result's axes in their order. One of
 several results may be None: then PyTorch runs the operator too, if something asks for it."""
 _VIEW = "a view, which moves no data"
-_SAME_START = frozenset(
-    ("view", "_unsafe_view", "t", "transpose", "permute", "unsqueeze", "squeeze", "expand", "alias", "detach")
-)
-"""Views whose first element is their operand's."""
-_COLLECTIVES = ("fuseline.merge_", "fuseline.from_first", "fuseline.exchange", torch_internals.COLLECTIVES)
 
 
 class ChoiceError(DeclinedError):
@@ -77,7 +83,7 @@ class Lowering:
         """Fields with their halos, as only a prologue can read them."""
         self.last_steps: dict[Hashable, Callable[[], object]] = {}
         """What must be added before the pass under way ends."""
-        self.has_collectives = any(map(_is_collective, module.graph.nodes))
+        self.has_collectives = any(map(is_collective, module.graph.nodes))
         self._fields: dict[fx.Node, Arranged] = {}
         self._several: dict[fx.Node, list[Any]] = {}
         self._deferred: dict[fx.Node, Deferred] = {}
@@ -97,7 +103,7 @@ class Lowering:
         if (known := self._fields.get(node)) and known.arrangement == wanted:
             return known.field
         # Strides say all that a view does, so PyTorch need not make it.
-        while node not in self._tensors and _only_changes_strides(node):
+        while node not in self._tensors and only_changes_strides(node):
             node = node.all_input_nodes[0]
         return self.builder.view(self.tensor(node), wanted.shape, wanted.strides(example.stride()))
 
@@ -155,12 +161,12 @@ class Lowering:
         """The node as a tensor with the strides that eager execution gives it."""
         if node not in self._tensors:
             known = self._fields.get(node)
-            source_is_view = node.target is operator.getitem and _is_view(node.all_input_nodes[0])
+            source_is_view = node.target is operator.getitem and is_view(node.all_input_nodes[0])
             if node in self._deferred:
                 self._tensors[node] = self._deferred[node](example_of(node))
             elif known and known.field.is_mask:
                 self._fall_back(node, "PyTorch needs the result as a tensor of torch.bool")
-            elif known and not _is_view(node) and not source_is_view:
+            elif known and not is_view(node) and not source_is_view:
                 shape, strides = example_of(node).shape, example_of(node).stride()
                 layout = known.arrangement.strides(strides)
                 self._tensors[node] = self.builder.export_as(known.field, layout, shape, strides)
@@ -180,13 +186,13 @@ class Lowering:
         """`forward_outputs` says how many of a joint graph's results are forward's. The rest are gradients."""
         nodes = list(self.module.graph.nodes)
         for node in nodes:
-            _require_static(node)
+            require_static(node)
         results = torch_internals.tree_leaves(nodes[-1].args)
         split = len(results) if forward_outputs is None else forward_outputs
         placeholders = [node for node in nodes if node.op == "placeholder"]
         tangents = [node for node in placeholders if forward_outputs is not None and is_tangent(node)]
         primals = [node for node in placeholders if node not in tangents]
-        late = _backward_nodes(nodes, tangents, results[:split]) if forward_outputs is not None else set()
+        late = backward_nodes(nodes, tangents, results[:split]) if forward_outputs is not None else set()
         for node in placeholders:
             self._tensors[node] = self._declare(example_of(node), is_input=node not in tangents)
         ends = []
@@ -201,9 +207,11 @@ class Lowering:
 
         # Eager backward would not notice a change to these, so ours must not either. It does read running
         # statistics, but lets a training step update them first.
-        volatile = _memory([*primals, *results[:split]]) - _memory([s for node in late for s in node.all_input_nodes])
-        volatile |= _memory([node for node in primals if len(self._tensors[node].shape) == 1])
-        kept = (value for node, value in self._tensors.items() if _memory([node]) & volatile)
+        volatile = memory_of([*primals, *results[:split]]) - memory_of(
+            [s for node in late for s in node.all_input_nodes]
+        )
+        volatile |= memory_of([node for node in primals if len(self._tensors[node].shape) == 1])
+        kept = (value for node, value in self._tensors.items() if memory_of([node]) & volatile)
         return self.builder.graph(ends[0], (self._tensors[node] for node in tangents), ends[1], kept)
 
     def eager_seconds(self) -> float:
@@ -215,14 +223,14 @@ class Lowering:
 
         total = sum(self.convolution_seconds.values())
         for node in dict.fromkeys([*self._fields, *self._several, *self._deferred]):
-            if not (node in self.convolution_seconds or node.target is operator.getitem or _is_view(node)):
+            if not (node in self.convolution_seconds or node.target is operator.getitem or is_view(node)):
                 sizes = size(node.all_input_nodes), size([node])
                 work = library_demand(torch_internals.flops(node), *sizes, is_convolution=False).work
                 total += seconds(work, self.options.machine)
         return total
 
     def _lower_node(self, node: fx.Node) -> None:
-        self.node, self.builder.origin = node, Origin(torch_internals.layer_name(node), _operator_name(node))
+        self.node, self.builder.origin = node, Origin(torch_internals.layer_name(node), operator_name(node))
         if node.op == "get_attr":
             if isinstance(constant := self._attribute(node), torch.Tensor):
                 self._tensors[node] = self._declare(constant)
@@ -239,7 +247,7 @@ class Lowering:
             try:
                 self._apply_rule(node)
             except DeclinedError as declined:
-                if not _is_view(node):
+                if not is_view(node):
                     self._fall_back(node, str(declined))
                 is_missed = node.target is torch.ops.aten.convolution.default and not isinstance(declined, ChoiceError)
                 if is_missed and example_of(node).is_cpu and example_of(node).numel():
@@ -304,10 +312,10 @@ class Lowering:
         arguments, keywords = fx.node.map_aggregate((node.args, node.kwargs), lambda a: self._as_data(a, sources))
         kept = tuple(value is not None for value in values) if several else None
         call = Call(self._as_data(node.target, sources), arguments, keywords, kept)
-        is_collective, flops = _is_collective(node), torch_internals.flops(node)
-        has_effect = is_collective or node.is_impure() or _is_in_effect_order(node)
-        reason = "it needs the other ranks" if is_collective else reason
-        operation = External(_operator_name(node), reason, call, has_effect, _is_view(node), flops, is_collective)
+        needs_ranks, flops = is_collective(node), torch_internals.flops(node)
+        has_effect = needs_ranks or node.is_impure() or is_in_effect_order(node)
+        reason = "it needs the other ranks" if needs_ranks else reason
+        operation = External(operator_name(node), reason, call, has_effect, is_view(node), flops, needs_ranks)
         self.builder.external(operation, [self.tensor(source) for source in sources], filter(None, values))
         if several:
             self._tuples[node] = values
@@ -336,72 +344,3 @@ class Lowering:
 def example_of(node: fx.Node) -> torch.Tensor:
     example: torch.Tensor = node.meta["val"]
     return example
-
-
-def _operator_name(node: fx.Node) -> str:
-    target = node.args[1] if _is_in_effect_order(node) else node.target
-    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
-
-
-def _is_in_effect_order(node: fx.Node) -> bool:
-    """Such a node wraps an operator, as the check after `linalg.inv`, and passes a token on to the next."""
-    return getattr(node.target, "__name__", "") == "with_effects"
-
-
-def _is_collective(node: fx.Node) -> bool:
-    return str(node.target).startswith(_COLLECTIVES)
-
-
-def _is_view(node: fx.Node) -> bool:
-    return bool(getattr(node.target, "is_view", False))
-
-
-def _only_changes_strides(node: fx.Node) -> bool:
-    is_listed = _operator_name(node).removeprefix("aten.") in _SAME_START
-    return is_listed and example_of(node).dtype == example_of(node.all_input_nodes[0]).dtype
-
-
-def is_tangent(placeholder: fx.Node) -> bool:
-    return "tangent" in str(placeholder.target)
-
-
-def _is_static(example: torch.Tensor) -> bool:
-    dense = example.layout == torch.strided and not example.is_nested
-    return dense and all(isinstance(number, int) for number in (*example.shape, *example.stride()))
-
-
-def _require_static(node: fx.Node) -> None:
-    if node.op in ("output", "get_attr"):
-        results = torch_internals.tree_leaves(node.args)
-        if not all(result is None or isinstance(result, fx.Node) for result in results):
-            raise DeclinedError("the graph returns something other than tensors")
-        return
-    if torch_internals.mutates(node.target):
-        raise DeclinedError(f"{node.target} has an effect whose order matters")
-    example = node.meta.get("val")
-    for item in example if isinstance(example, Sequence) else [example]:
-        if torch_internals.is_opaque(item) if node.op == "placeholder" else item is None:
-            continue
-        if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
-            raise DeclinedError(f"{node.name} is not a dense tensor")
-        if not _is_static(item):
-            raise DeclinedError(f"the shape of {node.name} depends on the data")
-
-
-def _backward_nodes(nodes: list[fx.Node], tangents: list[fx.Node], outputs: list[fx.Node | None]) -> set[fx.Node]:
-    needed = set(outputs)
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    late = set(tangents)
-    for node in nodes[:-1]:
-        if node not in needed and (
-            torch_internals.is_tagged_backward(node) or not late.isdisjoint(node.all_input_nodes)
-        ):
-            late.add(node)
-    return late
-
-
-def _memory(nodes: Sequence[fx.Node | None]) -> set[int]:
-    examples = (node.meta.get("val") for node in nodes if node is not None)
-    return {torch_internals.memory_identity(example) for example in examples if isinstance(example, torch.Tensor)}
