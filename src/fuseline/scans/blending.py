@@ -14,8 +14,8 @@ from fuseline.perf.machine import Machine
 from fuseline.runtime.arrays import Array
 from fuseline.scans.resampling import Taps
 from fuseline.scans.routines import Routine, as_field
-from fuseline.scans.slab import Slab, replaced
-from fuseline.scans.windows import Box, Windows
+from fuseline.scans.slab import Slab
+from fuseline.scans.windows import Box, Windows, replaced
 
 
 def add_weighted(builder: Builder, sums: Value, weights: Value, logits: Value | float = 1.0) -> list[Value]:

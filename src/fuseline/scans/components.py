@@ -4,6 +4,7 @@ import numpy
 import SimpleITK
 
 from fuseline.runtime.arrays import Array
+from fuseline.scans.voxels import count_values
 
 
 def fill_holes(mask: Array) -> Array:
@@ -22,14 +23,6 @@ def largest_components(mask: Array) -> Array:
     sizes = count_values(components)
     sizes[0] = 0
     return _looked_up((sizes == sizes.max()) & (sizes > 0), components)
-
-
-def count_values(volume: Array) -> Array:
-    """Plane by plane, as NumPy widens what it counts to eight bytes."""
-    counts = numpy.zeros(int(volume.max()) + 1, numpy.int64)
-    for plane in volume:
-        counts += numpy.bincount(plane.ravel(), minlength=len(counts))
-    return counts
 
 
 def _components(mask: Array, through_corners: bool) -> Array:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy
 
 from fuseline.runtime.arrays import Array
-from fuseline.scans.nnunet.preparing import require_finite
+from fuseline.scans.voxels import require_finite
 
 HEADER_BYTES = 348
 _FIELDS = {

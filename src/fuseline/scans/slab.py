@@ -3,7 +3,7 @@
 import numpy
 
 from fuseline.runtime.arrays import Array
-from fuseline.scans.windows import Box, Windows
+from fuseline.scans.windows import Box, Windows, replaced
 
 
 class Slab:
@@ -27,7 +27,3 @@ class Slab:
         for lines in numpy.moveaxis(self._array, (int(self._axis == 0), self._axis), (0, 1)) if shift else ():
             lines[:-shift] = lines[shift:]
             lines[-shift:] = 0
-
-
-def replaced(box: Box, axis: int, part: slice) -> Box:
-    return (*box[:axis], part, *box[axis + 1 :])

@@ -10,9 +10,9 @@ from xxhash import xxh3_128
 from fuseline.files import replace_durably
 from fuseline.runtime.arrays import Array
 from fuseline.scans import images, names
-from fuseline.scans.components import count_values
 from fuseline.scans.images import Geometry, Scan, Turn
 from fuseline.scans.nnunet.pipeline import Pipeline
+from fuseline.scans.voxels import count_values
 
 SIGNATURE = "Fuseline"
 """A result's header notes this, a digest of its scan and model, and the endings of the files written beside it."""

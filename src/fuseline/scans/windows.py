@@ -103,3 +103,7 @@ def _bell(patch: Shape, centres: Sequence[float], deviations: Sequence[float]) -
     curves = [numpy.exp(-0.5 * ((numpy.arange(size) - centre) / deviation) ** 2) for size, centre, deviation in axes]
     bell: Array = reduce(numpy.multiply.outer, curves)
     return bell
+
+
+def replaced(box: Box, axis: int, part: slice) -> Box:
+    return (*box[:axis], part, *box[axis + 1 :])

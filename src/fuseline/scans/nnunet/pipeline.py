@@ -14,8 +14,8 @@ from fuseline.runtime.arrays import Array
 from fuseline.scans.nnunet.folder import Folds, read_model
 from fuseline.scans.nnunet.plans import Plans
 from fuseline.scans.nnunet.postprocessing import Step, postprocess, read_postprocessing
-from fuseline.scans.nnunet.preparing import require_finite
 from fuseline.scans.nnunet.stage import Job, Stage
+from fuseline.scans.voxels import require_finite
 
 LONGEST_CASCADE = 4
 

@@ -9,8 +9,7 @@ from fuseline.ir.terms import Shape
 from fuseline.runtime.arrays import Array
 from fuseline.scans.nnunet.plans import Normalization, Plans
 from fuseline.scans.resampling import Resampler, Taps
-from fuseline.scans.slab import replaced
-from fuseline.scans.windows import Box
+from fuseline.scans.windows import Box, replaced
 
 # No scanner is this much coarser or finer than another, and metres are a thousand times off.
 FARTHEST_SPACING = 200
@@ -151,14 +150,6 @@ class Prepared:
             winners[score > best] = label
             numpy.maximum(best, score, out=best)
         return winners
-
-
-def require_finite(voxels: Array, name: str) -> None:
-    """In float32."""
-    largest = float(numpy.finfo(numpy.float32).max)
-    if voxels.dtype.kind == "f" and not -largest <= float(voxels.min()) <= float(voxels.max()) <= largest:
-        count = voxels.size - numpy.count_nonzero(abs(voxels) <= min(largest, float(numpy.finfo(voxels.dtype).max)))
-        raise ValueError(f"{name} has NaN or infinity in {count:,} of its voxels; replace them, as by numpy.nan_to_num")
 
 
 def _part(taps: Sequence[Taps], axis: int, planes: slice) -> tuple[Box, list[Taps]]:

@@ -12,8 +12,8 @@ from fuseline.scans.blending import Blend, Results, Sums
 from fuseline.scans.nnunet.ensemble import Ensemble
 from fuseline.scans.nnunet.folder import Model
 from fuseline.scans.nnunet.preparing import Grid, Prepared
-from fuseline.scans.slab import Slab, replaced
-from fuseline.scans.windows import Windows, nnunet_weights, spread_evenly
+from fuseline.scans.slab import Slab
+from fuseline.scans.windows import Windows, nnunet_weights, replaced, spread_evenly
 
 SPARE_BYTES = 512 << 20
 # Of one channel of a slab, while it is resampled.
