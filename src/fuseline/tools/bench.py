@@ -2,9 +2,7 @@
 
 import copy
 import os
-import statistics
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,10 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fuseline.ir.program import Fallback, Launch
 from fuseline.perf.processor import has_bfloat16
-from fuseline.runtime.runner import Event
 from fuseline.tools.contenders import IN_BFLOAT16, INFERENCE, TRAINING, Contender, Forward
+from fuseline.tools.coverage import fallbacks_in, share_outside_kernels
 from fuseline.tools.names import EAGER, OURS, SubjectError
 from fuseline.tools.outcomes import (
     GRADIENT_TOLERANCE,
@@ -128,18 +125,14 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
             admit(in_bfloat16(name), IN_BFLOAT16[name], partial(note_error, name))
     seconds = race({name: entry.step for name, entry in entries.items()}, range(rounds)) if entries else {}
     rounded = take_rounded(seconds, errors)
-    events, share = list[Event](), None
+    fallbacks, share = dict[str, int](), None
     if ours := entries.get(OURS):
         with torch.set_grad_enabled(heat.training):
             steps = [timed_step(ours.model, (instance.x,), {}) for _ in range(3)]
-        events = steps[-1][1]
-        share = statistics.median(
-            1 - sum(e.seconds for e in step if isinstance(e.instruction, Launch)) / total for total, step in steps
-        )
-    fallbacks = Counter(e.instruction.operation.name for e in events if isinstance(e.instruction, Fallback))
+        fallbacks, share = fallbacks_in(steps[-1][1]), share_outside_kernels(steps)
     mode = "training" if heat.training else "inference"
     setting = heat.subject.name, mode, heat.subject.device, heat.threads
-    return Outcome(*setting, seconds, absent, dict(fallbacks), share, {}, bfloat16=rounded)
+    return Outcome(*setting, seconds, absent, fallbacks, share, {}, bfloat16=rounded)
 
 
 def _check(results: list[Tensor], expected: list[Tensor]) -> None:

@@ -1,9 +1,7 @@
 """Races a model file: ONNX against the other runtimes, and PyTorch's formats against PyTorch."""
 
 import os
-import statistics
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,10 +11,10 @@ import numpy
 
 from fuseline.frontends.loaded import LoadedModel
 from fuseline.frontends.onnx.model import OnnxModel
-from fuseline.ir.program import Fallback, Launch
 from fuseline.loading import load
 from fuseline.perf.processor import has_bfloat16
 from fuseline.runtime.arrays import Array
+from fuseline.tools.coverage import fallbacks_in, share_outside_kernels
 from fuseline.tools.explain import timed_call
 from fuseline.tools.loaded import random_inputs
 from fuseline.tools.names import EAGER, OURS, SubjectError
@@ -86,13 +84,8 @@ def _race(heat: FileHeat, peers: Sequence[str], rounds: int) -> Outcome:
                 errors[name] = difference
     seconds, calls = race(entries, range(rounds)), [timed_call(model, arrays) for _ in range(3)]
     rounded = take_rounded(seconds, errors)
-    share = statistics.median(
-        1 - sum(e.seconds for e in events if isinstance(e.instruction, Launch)) / total for total, events in calls
-    )
-    fallbacks = Counter(e.instruction.operation.name for e in calls[-1][1] if isinstance(e.instruction, Fallback))
-    return Outcome(
-        heat.path, "inference", "cpu", threads, seconds, absent, dict(fallbacks), share, {}, bfloat16=rounded
-    )
+    fallbacks, share = fallbacks_in(calls[-1][1]), share_outside_kernels(calls)
+    return Outcome(heat.path, "inference", "cpu", threads, seconds, absent, fallbacks, share, {}, bfloat16=rounded)
 
 
 def _footprint(heat: FileHeat, cache: str) -> Footprint:
