@@ -11,7 +11,7 @@ from fuseline.record.records import AdamState, BatchNormRecord, TensorRecord, is
 
 UNNAMED = ""
 """The kind of an optimizer or a scheduler from a file of PyTorch's, which does not name it."""
-_RUNNING_STATISTICS = ("running_mean", "running_var")
+RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass
@@ -71,7 +71,7 @@ def plain(entry: Any) -> Any:
 
 def role_by_name(key: str) -> Role:
     """For files that do not say which tensors are parameters."""
-    return Role.STATISTIC if key.endswith(_RUNNING_STATISTICS) else Role.WEIGHT
+    return Role.STATISTIC if key.endswith(RUNNING_STATISTICS) else Role.WEIGHT
 
 
 def model_from_tensors(tensors: Mapping[str, Tensor]) -> ModelState:

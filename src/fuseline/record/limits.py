@@ -31,12 +31,8 @@ def too_deep() -> RecordError:
     return RecordError(f"it is nested more than {MOST_DEPTH} deep, which is the limit")
 
 
-def most_unpacked_bytes(packed_bytes: int) -> int:
-    return max(UNPACKED_FLOOR_BYTES, UNPACKED_RATIO * packed_bytes)
-
-
 def check_unpacked(unpacked_bytes: int, packed_bytes: int) -> None:
-    if unpacked_bytes > (limit := most_unpacked_bytes(packed_bytes)):
+    if unpacked_bytes > (limit := max(UNPACKED_FLOOR_BYTES, UNPACKED_RATIO * packed_bytes)):
         raise RecordError(
             f"it unpacks to more than {limit:,} bytes, the limit for a file of {packed_bytes:,}; "
             "if you trust it, unpack it yourself first"

@@ -23,7 +23,7 @@ from fuseline.record.burn.modules import (
     warn_of_other_arithmetic,
 )
 from fuseline.record.burn.optimizers import (
-    COUNTERPARTS,
+    counterpart_of,
     holds_optimizer,
     read_states,
     states_document,
@@ -32,13 +32,14 @@ from fuseline.record.burn.optimizers import (
     warn_of_epsilon,
     warn_of_ignored_state,
 )
+from fuseline.record.burn.rates import burn_kind, planned_advance, progress_of
 from fuseline.record.burn.releases import ELEMENT_LISTS
-from fuseline.record.burn.schedulers import burn_kind, planned_advance, progress_document, progress_of, read_progress
+from fuseline.record.burn.schedulers import progress_document, read_progress
 from fuseline.record.burn.schema import Builtin, Node, SchemaLike, parse_schema
 from fuseline.record.burn.storage import read_document, write_documents
 from fuseline.record.burn.trees import params
 from fuseline.record.capture import capture_model, capture_optimizer
-from fuseline.record.checkpoint import Checkpoint, ModelState, OptimizerState, state_record
+from fuseline.record.checkpoint import RUNNING_STATISTICS, Checkpoint, ModelState, OptimizerState, state_record
 from fuseline.record.errors import RecordError, about, listed, warn
 from fuseline.record.formats import Format, PathLike
 from fuseline.record.names import Names, Rename, has_global_tensors, kind_of, parameter_names, renamed
@@ -216,7 +217,7 @@ def _completed(tensors: dict[str, Tensor], model: nn.Module) -> ModelState:
     kept = {
         key: detached(value)
         for key, value in capture_model(model).state_dict().items()
-        if key not in tensors and key not in parameters and not key.endswith(("running_mean", "running_var"))
+        if key not in tensors and key not in parameters and not key.endswith(RUNNING_STATISTICS)
     }
     if others := [key for key in kept if key.rpartition(".")[2] != BATCH_COUNT]:
         warn(f"the file does not hold {listed(others)}, which the model keeps as they are")
@@ -228,9 +229,7 @@ def _optimizer_state(
 ) -> OptimizerState:
     names = Names(model)
     groups = parameter_names(optimizer, names)
-    if (kind := kind_of(optimizer)) not in COUNTERPARTS:
-        raise RecordError(f"Burn has no counterpart to {kind}; only {listed(COUNTERPARTS)} carry over")
-    expected = COUNTERPARTS[kind][0]
+    expected, _ = counterpart_of(kind := kind_of(optimizer))
     try:
         document = read_document(path, Builtin(expected), version)
     except RecordError:

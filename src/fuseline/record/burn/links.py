@@ -37,19 +37,22 @@ class Link:
     def fuse(self, pieces: Sequence[Tensor]) -> Tensor:
         if len({piece.shape for piece in pieces}) > 1 or (len(pieces) > 1 and pieces[0].dim() == 0):
             raise RecordError(f"{listed(self.paths)} differ in shape, so they cannot make up {self.key}")
-        turned = [piece.T if self.transposed and piece.dim() == 2 else piece for piece in pieces]
+        turned = self._turned(pieces)
         return torch.cat(turned) if len(turned) > 1 else turned[0]
 
     def split(self, tensor: Tensor) -> list[Tensor]:
         if len(self.paths) > 1 and (tensor.dim() == 0 or len(tensor) % len(self.paths)):
             raise RecordError(f"{self.key} of shape {list(tensor.shape)} does not split into {listed(self.paths)}")
         pieces = tensor.tensor_split(len(self.paths)) if len(self.paths) > 1 else [tensor]
-        return [piece.T if self.transposed and piece.dim() == 2 else piece for piece in pieces]
+        return self._turned(pieces)
 
     def for_weights(self, column_layout: Collection[str]) -> "Link":
         """A `Linear` in Burn's column layout stores its weight as PyTorch does, but not its optimizer's state."""
         in_columns = all(path.rpartition(".")[0] in column_layout for path in self.paths)
         return replace(self, transposed=False) if in_columns else self
+
+    def _turned(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+        return [piece.T if self.transposed and piece.dim() == 2 else piece for piece in pieces]
 
 
 _SAME = {"weight": "weight", "bias": "bias"}

@@ -27,7 +27,7 @@ from fuseline.record.records import ADAM_KEYS
 
 _RANK = "__rank"
 _ADAM = {"step": "momentum.time"} | {key: f"momentum.{field}" for field, key in ADAM_KEYS.items()}
-COUNTERPARTS = {
+_COUNTERPARTS = {
     "Adam": ("AdamState", _ADAM),
     "AdamW": ("AdamState", _ADAM),
     "SGD": ("SgdState", {"momentum_buffer": "momentum.velocity"}),
@@ -50,6 +50,12 @@ class States:
     """The parameter's number of axes, and the tree of its state."""
     paths: Mapping[str, str]
     """By id, where known. Burnpack chooses a parameter group by it."""
+
+
+def counterpart_of(kind: str) -> tuple[str, dict[str, str]]:
+    if kind not in _COUNTERPARTS:
+        raise RecordError(f"Burn has no counterpart to {kind}; only {listed(_COUNTERPARTS)} carry over")
+    return _COUNTERPARTS[kind]
 
 
 def holds_optimizer(document: Document) -> bool:
@@ -124,9 +130,9 @@ def with_paths(states: States, model: Mapping[str, Param]) -> States:
 
 def states_to_pytorch(states: States, pairing: Pairing) -> OptimizerState:
     """It has one group without hyperparameters, of the parameters that have a state."""
-    kind = next((kind for kind, (theirs, _) in COUNTERPARTS.items() if theirs == states.kind), None)
+    kind = next((kind for kind, (theirs, _) in _COUNTERPARTS.items() if theirs == states.kind), None)
     if kind is None:
-        raise RecordError(f"PyTorch has no counterpart to {states.kind}; only {listed(COUNTERPARTS)} carry over")
+        raise RecordError(f"PyTorch has no counterpart to {states.kind}; only {listed(_COUNTERPARTS)} carry over")
     by_number = {
         id_number(key): dict(flatten(state)) for key, (_, state) in with_paths(states, pairing.params).by_id.items()
     }
@@ -147,7 +153,7 @@ def states_to_pytorch(states: States, pairing: Pairing) -> OptimizerState:
 def _fused(pieces: list[dict[str, Any]], link: Link, kind: str) -> dict[str, Tensor]:
     # RMSprop counts its steps only in PyTorch, and makes no use of the count.
     state = {"step": torch.zeros((), device="cpu")} if kind == "RMSprop" else {}
-    for key, path in COUNTERPARTS[kind][1].items():
+    for key, path in _COUNTERPARTS[kind][1].items():
         values = [piece[path] for piece in pieces if path in piece]
         if values and key != "step":
             state[key] = link.fuse(values)
@@ -184,9 +190,7 @@ def warn_of_ignored_state(saved: OptimizerState, groups: Collection[Mapping[str,
 
 def states_to_burn(saved: OptimizerState, pairing: Pairing, paths: Mapping[str, Param]) -> States:
     """`paths` are the model's parameters under their names in its file."""
-    if saved.kind not in COUNTERPARTS:
-        raise RecordError(f"Burn has no counterpart to {saved.kind}; only {listed(COUNTERPARTS)} carry over")
-    kind, keys = COUNTERPARTS[saved.kind]
+    kind, keys = counterpart_of(saved.kind)
     links = {link.key: link for link in pairing.links}
     if strays := [name for name in saved.states if name not in links]:
         warn(f"the optimizer's states of {listed(strays)} are left out, as the model's file lacks those parameters")
