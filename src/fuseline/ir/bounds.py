@@ -64,6 +64,8 @@ class _Touch(NamedTuple):
 def _out_of_bounds(launch: Launch, lanes: int, field_dtypes: Sequence[DType]) -> str | None:
     """Says what is wrong, if anything is."""
     kernel = launch.kernel
+    if (gradient := weight_gradient_in(kernel)) and gradient.argument >= len(launch.arguments):
+        return f"has no argument {gradient.argument}"
     tasks = kernel.tasks(launch.batch) * _shares(launch)
     if launch.batch < 1 or launch.tasks != tasks or getattr(kernel, "lanes", lanes) != lanes:
         return f"has {launch.tasks} tasks for a batch of {launch.batch} on {lanes} lanes, which its kernel does not"
