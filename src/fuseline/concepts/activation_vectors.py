@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fuseline.concepts.interventions import evaluating
+from fuseline.concepts.modes import evaluating
 from fuseline.concepts.names import unknown
 
 FOLDS = 5

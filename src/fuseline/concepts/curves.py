@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fuseline.concepts.evidence import Values
 from fuseline.concepts.frames import Frame
-from fuseline.concepts.interventions import Corrections, concept_values, corrections, evaluating
+from fuseline.concepts.interventions import Corrections, concept_values, corrections
 from fuseline.concepts.metrics import Score, score_variable
 from fuseline.concepts.models.base import ConceptModel
+from fuseline.concepts.modes import evaluating
 from fuseline.concepts.names import as_names, unknown
 from fuseline.concepts.policies import Policy
 from fuseline.concepts.svg import FAINT, element, picture, text

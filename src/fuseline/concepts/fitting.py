@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.answer import ImpossibleEvidenceError
+from fuseline.concepts.checks import as_count
 from fuseline.concepts.conditionals import Table
 from fuseline.concepts.distinct_rows import DistinctRows, distinct_rows
-from fuseline.concepts.engines.base import as_count
 from fuseline.concepts.engines.exact import ExactInference
 from fuseline.concepts.evidence import Values
 from fuseline.concepts.members import member_values

@@ -1,13 +1,12 @@
 """Corrects a model's concepts one at a time, within a budget."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution
 
 from fuseline.concepts.answer import Answer
@@ -15,6 +14,7 @@ from fuseline.concepts.evidence import Value
 from fuseline.concepts.frames import Frame
 from fuseline.concepts.members import member_values
 from fuseline.concepts.models.base import FEATURES, ConceptModel
+from fuseline.concepts.modes import evaluating
 from fuseline.concepts.names import unknown
 from fuseline.concepts.plates import Plate
 from fuseline.concepts.policies import Policy, as_policy
@@ -107,15 +107,3 @@ def _draw(value: Value | Distribution, rows: int) -> Value:
         return value
     drawn: Tensor = value.expand(torch.Size([rows])).sample()
     return drawn
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each submodule has the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode

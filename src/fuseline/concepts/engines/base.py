@@ -77,16 +77,3 @@ def require_possible(question: Question, log_evidence: Tensor, advice: str = "")
             advice += ". Evidence is seen after do; to see one thing and imagine another, use counterfactual()"
         suspects = f"the values of {listing(seen)} in row {rows[0]}" if seen else "the zeros of the potentials"
         raise ImpossibleEvidenceError(rows, f"check {suspects}{advice}")
-
-
-def as_count(name: str, value: float) -> int:
-    """A float such as 1e5 will do."""
-    if not value >= 1 or value % 1:
-        raise ValueError(f"{name} must be a whole number above zero, not {value!r}")
-    return int(value)
-
-
-def require_positive(**settings: float) -> None:
-    for name, value in settings.items():
-        if not value > 0:
-            raise ValueError(f"{name} must be above zero, not {value!r}")

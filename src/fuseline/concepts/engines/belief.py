@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, as_count, require_network, require_positive, require_possible
+from fuseline.concepts.checks import as_count, require_positive
+from fuseline.concepts.engines.base import BaseInference, require_network, require_possible
 from fuseline.concepts.engines.factors import BYTES, Factor, Factorization, align
 from fuseline.concepts.engines.memory import MEMORY_LIMIT, require_memory
 from fuseline.concepts.evidence import Values

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, require_network, require_positive, require_possible
+from fuseline.concepts.checks import require_positive
+from fuseline.concepts.engines.base import BaseInference, require_network, require_possible
 from fuseline.concepts.engines.elimination import Buckets, max_product, plan_buckets, sum_product
 from fuseline.concepts.engines.factors import BYTES, Factorization, Scope, align
 from fuseline.concepts.engines.flat_tree import answer_by_tree

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fuseline.concepts.answer import Answer
-from fuseline.concepts.engines.base import BaseInference, as_count, require_network, require_positive, require_possible
+from fuseline.concepts.checks import as_count, require_positive
+from fuseline.concepts.engines.base import BaseInference, require_network, require_possible
 from fuseline.concepts.engines.guides import Guide, GuidedSweep, as_guide
 from fuseline.concepts.engines.sweep import drawing, require_downstream, sweep
 from fuseline.concepts.engines.temperature import Temperature

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from fuseline.concepts.engines.base import as_count
+from fuseline.concepts.checks import as_count
 from fuseline.concepts.names import unknown
 
 Temperature = float | Callable[[int], float] | None

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fuseline.concepts.checks import as_count
 from fuseline.concepts.conditionals import Lazy
-from fuseline.concepts.engines.base import as_count
 from fuseline.concepts.engines.sweep import Choose, drawing, mean, sweep
 from fuseline.concepts.engines.variational import VariationalInference
 from fuseline.concepts.evidence import Given, Values
-from fuseline.concepts.interventions import evaluating
 from fuseline.concepts.models.base import FEATURES, INPUT, ConceptModel, Variables, as_variables, linear_node, names_of
+from fuseline.concepts.modes import evaluating
 from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node

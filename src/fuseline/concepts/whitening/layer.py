@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from fuseline.concepts.engines.base import as_count, require_positive
+from fuseline.concepts.checks import as_count, require_positive
 from fuseline.concepts.evidence import Values
-from fuseline.concepts.interventions import evaluating
 from fuseline.concepts.label_reading import read_labels
 from fuseline.concepts.models.base import Variables, as_variables, names_of
+from fuseline.concepts.modes import evaluating
 from fuseline.concepts.names import listing, require_distinct
 from fuseline.concepts.plates import members_of
 from fuseline.concepts.tracing import untraced
