@@ -1,14 +1,17 @@
 import copy
 import json
+import re
 import time
 from html.parser import HTMLParser
 
 import pytest
 import torch
+from rich.cells import cell_len
 from support import Function
 from torch import nn
 
 import fuseline
+from fuseline.tools.report import FallbackReport, KernelReport, Report
 from fuseline.tools.workloads import UNet3d
 
 ODD_NAME = "<script>alert(1)<\\script> [bold]"
@@ -45,6 +48,36 @@ def test_it_names_kernels_and_fallbacks_and_leaves_the_model_alone():
     assert json.loads(json.dumps(report.to_dict()))["kernels"][0]["name"] == report.kernels[0].name
     assert "aten.softplus" in str(report) and "<table>" in report._repr_html_()
     assert not any(kernel.backward for kernel in fuseline.explain(model.eval(), x).kernels)
+
+
+def test_people_read_plain_words_where_programs_read_the_planners(monkeypatch):
+    monkeypatch.setattr("fuseline.tools.report.SMALLEST_SHARE_SHOWN", 0)
+    report = fuseline.explain(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()), torch.randn(2, 4, 30))
+    kernels = {(kernel["name"], kernel["algorithm"]) for kernel in report.to_dict()["kernels"]}
+    assert {("0 sweep", "sweep"), ("0 merge", "merge")} <= kernels
+    for text in (str(report), Page(report._repr_html_()).text):
+        assert "0 pointwise pass" in text and "0 statistics" in text and not re.search("sweep|merge", text)
+
+
+def test_at_80_columns_no_name_is_cut_and_the_numbers_line_up():
+    def kernel(layers, seconds):
+        choice = "depthwise Winograd 4x4x1", "depthwise Winograd 2x2x1", 1.0
+        name = f"{layers[0]} input and weight gradient" if layers[1:] else f"{layers[0]} convolution"
+        return KernelReport(name, True, layers, [], *choice, 0.5, seconds, 1.25, 0.5, "arithmetic", 1e9, 1e6)
+
+    deep = [f"model.1.submodule.1.submodule.2.conv.unit0.{part}" for part in ("conv", "adn.N", "adn.A")]
+    kernels = [kernel(["stem"], 0.25), kernel(deep, 12.5), kernel(["層\x1b[2J"], 0.75)]
+    reason = "there is no kernel for this operator on tensors of this many axes, or for this mode of it"
+    fallback = FallbackReport("aten._scaled_dot_product_flash_attention_for_cpu_backward", reason, 0.001, [])
+    lines = str(Report("UNet", True, "avx2", 2, False, 1e11, 1e10, kernels, [fallback], 0.0, 10**6)).splitlines()
+
+    assert max(map(cell_len, lines)) <= 80
+    whole = [kernels[0].name, kernels[1].name, *deep, "層\\x1b[2J convolution", kernels[0].runner_up, fallback.op]
+    assert [name for name in whole if not any(name in line for line in lines)] == []
+    assert reason in " ".join(map(str.strip, lines))
+    numbers = [line for line in lines if re.search(r"500\.00 ms +\d+\.00 ms +125% +50% +arithmetic$", line)]
+    assert len(numbers) == 3 and set(map(cell_len, numbers)) == {cell_len(lines[0])}
+    assert lines[1].startswith("stem convolution") and lines[1] in numbers
 
 
 def test_code_that_is_never_captured_is_counted():

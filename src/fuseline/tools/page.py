@@ -7,12 +7,13 @@ from typing import Any
 
 import jinja2
 
+OTHER_KERNELS = "other kernels"
 KINDS = {
     "convolution": "#2a6fbb",
     "input gradient": "#2f9e8f",
     "weight gradient": "#8a5cc2",
     "input and weight gradient": "#b5558f",
-    "sweep or merge": "#e0952b",
+    OTHER_KERNELS: "#e0952b",
     "fallbacks": "#cf4b4b",
     "not captured": "#8b9099",
 }
@@ -58,7 +59,7 @@ def render_page(report: dict[str, Any], whole: bool) -> str:
 
 
 def _kind(name: str) -> str:
-    return max(filter(name.endswith, KINDS), key=len, default="sweep or merge")
+    return max(filter(name.endswith, KINDS), key=len, default=OTHER_KERNELS)
 
 
 def _roofline(report: dict[str, Any], kernels: list[dict[str, Any]]) -> dict[str, Any]:

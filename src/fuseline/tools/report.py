@@ -2,32 +2,42 @@
 
 import io
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rich import box
-from rich.console import Console, Group
-from rich.table import Column, Table
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
-from fuseline.terminal import printable_lines
+from fuseline.terminal import printable
 from fuseline.tools.page import render_page
 
 # Rows below this share of the step are summed up in the terminal. The page and the data have them all.
 SMALLEST_SHARE_SHOWN = 0.005
+PRINTED_COLUMNS = 80
+GAP = "  "
+# Programs read the planner's words in `name` and `algorithm`, so only the table and the page put others in their place.
+PLAIN_KINDS = {"sweep": "pointwise pass", "merge": "statistics"}
+LEGEND = "Memory and Compute are shares of the ceilings. Bound is what takes the most of the predicted time."
 
 
 @dataclass(frozen=True)
 class KernelReport:
+    """One of our kernels in one step. It may do the work of several layers."""
+
     name: str
+    """Its first layer and its kind. A `sweep` is a pointwise pass, and a `merge` adds up partial statistics."""
     backward: bool
     layers: list[str]
     """As in `named_modules`; a convolution's own layer comes first."""
     fused: list[str]
     """The operators whose work it does."""
     algorithm: str
+    """For a convolution, direct, depthwise or a Winograd tile. For any other kernel, its kind."""
     runner_up: str | None
+    """The algorithm that was predicted to be the next best."""
     runner_up_seconds: float | None
     predicted_seconds: float
     measured_seconds: float
@@ -42,6 +52,8 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class FallbackReport:
+    """One call of an operator that did not run in our kernels."""
+
     op: str
     reason: str
     measured_seconds: float
@@ -50,6 +62,8 @@ class FallbackReport:
 
 @dataclass(frozen=True)
 class Traffic:
+    """One kind of message that a rank sends."""
+
     kind: str
     """Halos, statistics, gathers or sums."""
     messages: int
@@ -59,6 +73,8 @@ class Traffic:
 
 @dataclass(frozen=True)
 class RankReport:
+    """One process's part in a step of a global model."""
+
     rank: int
     measured_seconds: float
     state_bytes: int
@@ -112,30 +128,31 @@ class Report:
 
     def __repr__(self) -> str:
         text = io.StringIO()
-        Console(file=text, width=140, force_jupyter=False, color_system=None).print(self)
+        Console(file=text, width=PRINTED_COLUMNS, force_jupyter=False, color_system=None).print(self)
         return text.getvalue()
 
-    def __rich__(self) -> Group:
-        numbers = (Column(name, justify="right") for name in ("Predicted", "Measured", "Memory", "Compute"))
-        kernels = Table(
-            Column("Kernel", overflow="fold"), "Algorithm", *numbers, "Bound", box=box.SIMPLE_HEAD, pad_edge=False
-        )
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        if self.kernels:
+            head = _Row("Kernel", ("Predicted", "Measured", "Memory", "Compute", "Bound"))
+            yield from _table(head, self._kernel_rows(), console, options.max_width)
+            yield Text(LEGEND + "\n", "dim")
+        if self.fallbacks:
+            rows = [
+                _Row(op, (str(calls), _ms(seconds)), reason)
+                for (op, reason), (calls, seconds) in self._grouped_fallbacks().items()
+            ]
+            head = _Row(f"Left to {self.fallbacks_run_in}", ("Calls", "Measured"))
+            yield from _table(head, rows, console, options.max_width)
+        for name, value in self._summary().items():
+            yield Text(printable(f"{name}: {value}"))
+
+    def _kernel_rows(self) -> list["_Row"]:
         least = SMALLEST_SHARE_SHOWN * self.measured_seconds
-        for k in (kernel for kernel in self.kernels if kernel.measured_seconds >= least):
-            name = Text.assemble(printable_lines(k.name), (printable_lines("\n" + _fused_layers(k)).rstrip(), "dim"))
-            algorithm = Text.assemble(k.algorithm, (f"\nnext: {k.runner_up}" if k.runner_up else "", "dim"))
-            shares = f"{k.bandwidth_utilization:.0%}", f"{k.compute_utilization:.0%}"
-            kernels.add_row(name, algorithm, _ms(k.predicted_seconds), _ms(k.measured_seconds), *shares, k.bound)
+        rows = [_kernel_row(kernel) for kernel in self.kernels if kernel.measured_seconds >= least]
         if small := [kernel for kernel in self.kernels if kernel.measured_seconds < least]:
             sums = sum(k.predicted_seconds for k in small), sum(k.measured_seconds for k in small)
-            kernels.add_row(f"{len(small)} smaller kernels", "", *map(_ms, sums))
-        fallbacks = Table(
-            f"Left to {self.fallbacks_run_in}", "Calls", "Measured", "Reason", box=box.SIMPLE_HEAD, pad_edge=False
-        )
-        for (op, reason), (calls, seconds) in self._grouped_fallbacks().items():
-            fallbacks.add_row(Text(op), str(calls), _ms(seconds), Text(printable_lines(reason)))
-        summary = Text(printable_lines("\n".join(f"{name}: {value}" for name, value in self._summary().items())))
-        return Group(kernels, *([fallbacks] if self.fallbacks else []), summary)
+            rows.append(_Row(f"Smaller kernels: {len(small)}", (*map(_ms, sums), "", "", "")))
+        return rows
 
     def _grouped_fallbacks(self) -> dict[tuple[str, str], tuple[int, float]]:
         groups: dict[tuple[str, str], tuple[int, float]] = {}
@@ -165,11 +182,57 @@ class Report:
         }
 
     def _view(self) -> dict[str, Any]:
-        return self.to_dict() | {"summary": self._summary(), "grouped_fallbacks": self._grouped_fallbacks()}
+        return self.to_dict() | {
+            "kernels": [asdict(k) | {"name": _plain_name(k), "algorithm": _algorithm(k)} for k in self.kernels],
+            "summary": self._summary(),
+            "grouped_fallbacks": self._grouped_fallbacks(),
+            "legend": LEGEND,
+        }
 
 
-def _fused_layers(kernel: KernelReport) -> str:
-    return "with " + ", ".join(kernel.layers[1:]) if kernel.layers[1:] else ""
+class _Row(NamedTuple):
+    name: str
+    cells: tuple[str, ...]
+    note: str = ""
+
+
+def _table(head: _Row, rows: Sequence[_Row], console: Console, width: int) -> Iterator[Text]:
+    """A long name and a note each get the whole width. In a column of Rich's they would be cut into scraps."""
+    widths = [max(map(len, column)) for column in zip(head.cells, *(row.cells for row in rows), strict=True)]
+    longest = max(cell_len(printable(row.name)) for row in (head, *rows))
+    room = max(0, min(longest, width - sum(len(GAP) + each for each in widths)))
+    for row in (head, *rows):
+        name, style = printable(row.name), "bold" if row is head else ""
+        if cell_len(name) > room:
+            yield Text(name, style)
+            name = ""
+        cells = "".join(GAP + cell.rjust(each) for cell, each in zip(row.cells, widths, strict=True))
+        yield Text((name + " " * (room - cell_len(name)) + cells).rstrip(), style)
+        if row.note:
+            for line in Text(printable(row.note)).wrap(console, max(1, width - len(GAP))):
+                yield Text(GAP + line.plain.rstrip(), "dim")
+    yield Text()
+
+
+def _kernel_row(kernel: KernelReport) -> _Row:
+    times = _ms(kernel.predicted_seconds), _ms(kernel.measured_seconds)
+    shares = f"{kernel.bandwidth_utilization:.0%}", f"{kernel.compute_utilization:.0%}"
+    notes = (
+        _algorithm(kernel) + (f" (next best: {kernel.runner_up})" if kernel.runner_up else ""),
+        "with " + ", ".join(kernel.layers[1:]) if kernel.layers[1:] else "",
+    )
+    return _Row(_plain_name(kernel), (*times, *shares, kernel.bound), "; ".join(filter(None, notes)))
+
+
+def _plain_name(kernel: KernelReport) -> str:
+    if kernel.algorithm not in PLAIN_KINDS:
+        return kernel.name
+    return kernel.name.removesuffix(kernel.algorithm) + PLAIN_KINDS[kernel.algorithm]
+
+
+def _algorithm(kernel: KernelReport) -> str:
+    """Only a convolution has a choice of them. For other kernels the field repeats the end of the name."""
+    return "" if kernel.name.endswith(kernel.algorithm) else kernel.algorithm
 
 
 def _rank_summary(rank: RankReport) -> str:
