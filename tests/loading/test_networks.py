@@ -16,7 +16,7 @@ import fuseline
 from fuseline.ir.kernels import Attend
 
 nets = import_monai().networks.nets
-MESHNET = Path(__file__).parents[3] / "shared/data/models/meshnet.onnx"
+MESHNET = Path(__file__).parents[2] / "examples/meshnet.onnx"
 BRAIN = Path(nibabel.__file__).parent / "tests/data/anatomical.nii"
 NETWORKS = {
     "UNet": lambda: nets.UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1),
@@ -55,7 +55,6 @@ def test_opsets_and_dynamic_axes(dynamo, opset, tmp_path):
     assert_as_onnx_runtime(path, {"x": random(1, 1, 12, 6, 8)}, tolerance=1e-4)
 
 
-@pytest.mark.skipif(not MESHNET.exists(), reason="the trained MeshNet is not here")
 def test_a_trained_meshnet_on_a_real_brain(tmp_path):
     import onnx
 
@@ -69,10 +68,10 @@ def test_a_trained_meshnet_on_a_real_brain(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not MESHNET.exists(), reason="the trained MeshNet is not here")
 def test_the_example_finds_both_tissues_in_a_piece_of_a_real_brain(tmp_path):
-    example = Path(__file__).parents[2] / "examples/meshnet.py"
-    subprocess.run([sys.executable, example, MESHNET, BRAIN, tmp_path / "labels.nii.gz"], check=True)
+    example = MESHNET.with_suffix(".py")
+    subprocess.run([sys.executable, example, BRAIN, "--output", tmp_path / "labels.nii.gz"], check=True)
+    assert (tmp_path / "labels.png").read_bytes().startswith(b"\x89PNG")
     labels = nibabel.load(tmp_path / "labels.nii.gz")
     voxels = conform(nibabel.load(BRAIN), order=1, orientation="LIA").get_fdata()
     white, grey = (voxels[numpy.asarray(labels.dataobj) == label] for label in (1, 2))
