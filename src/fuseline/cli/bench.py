@@ -35,14 +35,14 @@ def bench(
     ] = None,
     shape: ShapeOption = None,
     mode: Annotated[Mode, typer.Option(help="What to time.")] = Mode.BOTH,
-    peers: Annotated[str, typer.Option(help="Whom to race against, with commas.")] = ",".join(PEERS),
+    peers: Annotated[str, typer.Option(help="What to race against, separated by commas.")] = ",".join(PEERS),
     rounds: Annotated[int, typer.Option(min=1, help="Timed steps for each contender.")] = 11,
     threads: ThreadsOption = None,
     device: DeviceOption = Device.CPU,
     memory: Annotated[bool, typer.Option(help="Also measure peak memory and the first step, beside eager's.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
-    """Race Fuseline against PyTorch and other runtimes, on the workloads or on your own model."""
+    """Race Fuseline against PyTorch and other runtimes, on the built-in networks or on your own."""
     rivals = [name.strip() for name in peers.split(",")]
     if unknown := [name for name in rivals if name not in PEERS]:
         raise typer.BadParameter(f"there is no peer {unknown[0]!r}; choose from {', '.join(PEERS)}")

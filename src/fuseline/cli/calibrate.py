@@ -15,7 +15,7 @@ def calibrate(
     seconds: Annotated[int, typer.Option(min=1, help="About how long to measure.")] = CALIBRATION_SECONDS,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure this machine, so that plans and predictions fit it. Run it while nothing else does."""
+    """Measure this machine, so that kernels and predictions fit it. Run it while nothing else does."""
     require_pytorch("fuseline calibrate")
     from fuseline.perf.built_in import FAMILIES
     from fuseline.perf.machine import identity

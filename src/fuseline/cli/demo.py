@@ -29,9 +29,9 @@ def demo(
     nodule: Annotated[int, typer.Option(min=0, help="Which held-out nodule to show.")] = 0,
     save: Annotated[
         Path | None,
-        typer.Option(dir_okay=False, help=f"The record to write after each epoch: {RECORD}, or the resumed one."),
+        typer.Option(dir_okay=False, help=f"The checkpoint to write after each epoch: {RECORD}, or the resumed one."),
     ] = None,
-    resume: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A record to go on from.")] = None,
+    resume: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A checkpoint to resume.")] = None,
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the intervention curve as SVG.")] = None,
     as_json: JsonFlag = False,
 ) -> None:

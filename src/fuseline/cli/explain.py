@@ -25,14 +25,14 @@ def explain(
     ],
     shape: ShapeOption = None,
     training: Annotated[
-        bool, typer.Option("--training/--inference", help="With backward, or frozen as a file is.")
+        bool, typer.Option("--training/--inference", help="Forward and backward, or frozen inference, as for any file.")
     ] = True,
     threads: ThreadsOption = None,
     device: DeviceOption = Device.CPU,
     html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as a page.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show where a model's time goes: each kernel, each fallback, and what was never captured."""
+    """Show where a model's time goes: to each kernel, to operators that have none, and to uncompiled code."""
     if html and not html.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {str(html.parent)!r} to write the page in")
     try:

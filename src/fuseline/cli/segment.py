@@ -23,14 +23,15 @@ def segment(
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="A scan, a DICOM folder, or a folder of either.")],
     output: Annotated[Path, typer.Argument(help="A .nii.gz, .nii, .nrrd or .mha file, or a folder.")],
     folds: Annotated[
-        list[str] | None, typer.Option("--folds", "-f", help="As in 0,1 or all; by default, each.")
+        list[str] | None,
+        typer.Option("--folds", "-f", help="The folds to average, as in 0,1 or all; by default, each."),
     ] = None,
     mirror: Annotated[bool, typer.Option(help="Average over flips, which takes up to 8 times as long.")] = True,
     step: Annotated[float, typer.Option(help="The distance between windows, as a share of the patch.")] = 0.5,
     checkpoint: Annotated[str, typer.Option(help="The file to read in each fold.")] = "checkpoint_final.pth",
     postprocess: Annotated[bool, typer.Option(help="Apply the model's postprocessing, if it has any.")] = True,
-    previous_stage: Annotated[Path | None, typer.Option(help="A cascade's first model, if not beside it.")] = None,
-    probabilities: Annotated[bool, typer.Option("--probabilities", help="Also write them, as .npz.")] = False,
+    previous_stage: Annotated[Path | None, typer.Option(help="A cascade's first model, if not beside MODEL.")] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Also write probabilities, as .npz.")] = False,
     preview: Annotated[bool, typer.Option("--preview", help="Also draw three planes, as .png.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever is in a result's place.")] = False,
     threads: ThreadsOption = None,
