@@ -225,6 +225,17 @@ def test_a_large_gradient_has_arrived_when_it_is_returned(on_ranks):
     on_ranks(2, returned_gradient)
 
 
+def copying_a_copys_gradient():
+    where = placement.all("cpu")
+    layer = copy.deepcopy(to_global(nn.Conv3d(56, 56, 3), where, sbp.broadcast))
+    layer(spread(torch.randn(2, 56, 3, 3, 3), where, sbp.split(0))).sum().backward()
+    assert whole(copy.deepcopy(layer.weight.grad)).equal(whole(layer.weight.grad))
+
+
+def test_a_copied_models_large_gradient_has_arrived_after_backward(on_ranks):
+    on_ranks(2, copying_a_copys_gradient)
+
+
 def losing_the_neighbour():
     layer, x = fuseline.compile(spatial(nn.Conv3d(16, 16, 3, padding=1))), volume(1, 16, 32, 12, 12)
     with torch.no_grad():

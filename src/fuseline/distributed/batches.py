@@ -82,6 +82,6 @@ class Batch:
         """A sum over this rank's samples."""
         return None if piece is None else wrap(piece, piece.shape, self.mesh, self.sbp_of_sums(self.sbp))
 
-    def from_gradient(self, piece: Tensor | None) -> Any:
-        """A term of the gradient of what all samples use."""
-        return None if piece is None else summed_early(self.from_term(piece))
+    def from_gradient(self, piece: Tensor | None, weights: Sequence[Tensor]) -> Any:
+        """A term of the gradient of one of these, which all samples use."""
+        return None if piece is None else summed_early(self.from_term(piece), weights)

@@ -5,7 +5,7 @@ They arrive as partial sums. Left so, they would be right, but an optimizer woul
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -28,8 +28,11 @@ _numbers = count()
 """Ranks convert their parameters in one order. Backward reaches them in another on a rank that runs other kernels."""
 
 
-def summed_early(terms: DTensor) -> DTensor:
-    """For an operator's rule, as operators come in one order on all ranks, compiled or not."""
+def summed_early(terms: DTensor, weights: Sequence[Tensor]) -> DTensor:
+    """For an operator's rule, as operators come in one order on all ranks, compiled or not.
+
+    The gradient is that of one of the `weights`.
+    """
     mesh, piece = terms.device_mesh, torch_internals.piece_of(terms)
     is_whole = all(each == partial_sum for each in terms.placements) and mesh in background_groups
     if not is_whole or not is_member(mesh) or terms.numel() * terms.itemsize < EARLY_SUM_BYTES:
@@ -37,15 +40,16 @@ def summed_early(terms: DTensor) -> DTensor:
     total = torch_internals.start_sum(piece.contiguous(), background_groups[mesh])
     result = torch_internals.global_tensor(total, mesh, (broadcast,) * mesh.ndim, terms.shape, total.stride())
     if torch_internals.is_in_backward() and not torch_internals.is_traced(piece):
-        torch_internals.after_backward(partial(_receive, total, weakref.ref(result)))
+        torch_internals.after_backward(partial(_receive, total, weakref.ref(result), weights))
     return result
 
 
-def _receive(total: Tensor, gradient: weakref.ref[DTensor]) -> None:
-    """No hook of a parameter sees what `autograd.grad` returns, and PyTorch keeps a sum until it is waited for."""
-    piece = torch_internals.arrived(total)
-    if (alive := gradient()) is not None:
-        torch_internals.set_piece(alive, piece)
+def _receive(total: Tensor, result: weakref.ref[DTensor], weights: Sequence[Tensor]) -> None:
+    """No hook sees what `autograd.grad` returns, or a copied parameter's gradient."""
+    torch_internals.arrived(total)
+    for gradient in (result(), *(weight.grad for weight in weights if weight.is_leaf)):
+        if isinstance(gradient, DTensor):
+            torch_internals.set_piece(gradient, torch_internals.arrived(torch_internals.piece_of(gradient)))
 
 
 def sum_gradient_after_backward(parameter: DTensor) -> None:

@@ -29,7 +29,10 @@ def on_each_sample(roles: Roles, operator: Any, *arguments: Any, **keywords: Any
     if not isinstance(results, tuple | list):
         return batch.from_samples(results)
     first, *others = results
-    return batch.from_samples(first), *map(batch.from_gradient if roles.backward else batch.from_samples, others)
+    if not roles.backward:
+        return tuple(map(batch.from_samples, results))
+    weights = [arguments[place] for place in roles.shared if arguments[place] is not None]
+    return batch.from_samples(first), *(batch.from_gradient(each, weights) for each in others)
 
 
 def localized(roles: Roles, arguments: tuple[Any, ...]) -> tuple[Batch, list[Any]]:

@@ -19,8 +19,8 @@ from fuseline.perf.cost import seconds
 from fuseline.perf.demands import demand_in_run
 from fuseline.perf.machine import Machine
 from fuseline.perf.schedule import rank_schedules
+from fuseline.perf.work import FLOAT_BYTES
 
-NUMBER_BYTES = 4
 CALL_SECONDS = 1e-3
 """Of a collective on the CPU, with the Python around it and the run of kernels that it ends. From a Zen 2."""
 MESSAGE_SECONDS = 5e-5
@@ -112,10 +112,10 @@ def _piece(launch: Launch, cluster: Cluster, machine: Machine) -> tuple[float, f
     assert cluster.axis is not None
     kernel, along = launch.kernel, cluster.axis - DEPTH
     if isinstance(kernel, Remap):
-        extents = [each.inputs if each else size for each, size in zip(kernel.maps, kernel.extent, strict=True)]
+        extents = kernel.input_extent
         own = _busiest(kernel.extent[along], cluster.ranks)
         halo = _halo(sources_of(kernel.maps[along], own), extents[along], cluster.ranks) if len(own) > 1 else 0
-        plane = NUMBER_BYTES * launch.batch * kernel.channels * prod(extents) / extents[along]
+        plane = FLOAT_BYTES * launch.batch * kernel.channels * prod(extents) / extents[along]
         return len(_busiest(extents[along], cluster.ranks)) / extents[along], halo * plane, 0
     assert isinstance(kernel, Correlate | CorrelateGradient | Pool)
     whole, is_gradient = kernel.convolution, isinstance(kernel, CorrelateGradient)
@@ -134,7 +134,7 @@ def _piece(launch: Launch, cluster: Cluster, machine: Machine) -> tuple[float, f
     boxes = ceil_divide(len(own), planes_per_box)
     channels = whole.output_channels if is_gradient else whole.input_channels
     lengths = [each.outputs if is_gradient else each.inputs for each in whole.axes]
-    plane = NUMBER_BYTES * launch.batch * channels * prod(lengths) / lengths[along]
+    plane = FLOAT_BYTES * launch.batch * channels * prod(lengths) / lengths[along]
     interior = max(0, 1 - min(2, cluster.ranks - 1) / boxes) / launch.batch if not along else 0
     return after.seconds / before.seconds, _halo(read, axis.inputs, cluster.ranks) * plane, interior
 

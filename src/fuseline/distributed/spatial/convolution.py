@@ -104,7 +104,11 @@ def _backward(operator: Any, gradient: Any, x: Any, weight: Any, bias_shape: Any
         local = stride, padding, dilation, transposed, output_padding, groups, [*wanted[:2], False]
         of_input, of_weight, _ = operator(extended, own, batch.all_of(weight), bias_shape, *local)
         of_input = without_stand_in(cut, of_input, planes) if wanted[0] else None
-    return batch.from_samples(of_input), batch.from_gradient(of_weight if wanted[1] else None), batch.from_term(of_bias)
+    return (
+        batch.from_samples(of_input),
+        batch.from_gradient(of_weight if wanted[1] else None, [weight]),
+        batch.from_term(of_bias),
+    )
 
 
 def _taps(cut: Cut, weight: Tensor, *geometry: Sequence[int]) -> Taps:

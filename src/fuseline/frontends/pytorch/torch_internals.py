@@ -521,6 +521,9 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether `torch.func` or forward-mode differentiation follows it, which they cannot through a custom operator."""
     if torch._C._are_functorch_transforms_active():
         return True
+    # Dynamo traces this for global tensors, and would break its graph at the next line.
+    if forward_ad._current_level < 0:
+        return False
     return not torch.is_inference_mode_enabled() and torch._unpack_dual(tensor, 0)[1] is not None
 
 
