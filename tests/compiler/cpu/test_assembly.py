@@ -4,10 +4,12 @@ import re
 from dataclasses import replace
 from functools import cache
 from math import prod
+from types import SimpleNamespace
 
 import pytest
 from torch import nn
 
+from fuseline.codegen.cpu import jit
 from fuseline.codegen.cpu.generate import generate
 from fuseline.codegen.cpu.jit import Host, compile_assembly
 from fuseline.frontends.pytorch.shapes_only import capture_graph
@@ -20,7 +22,7 @@ pytestmark = pytest.mark.without_kernels
 HOSTS = {
     "avx512": Host("x86_64-unknown-linux-gnu", "skylake-avx512", "", ()),
     "avx2": Host("x86_64-unknown-linux-gnu", "haswell", "", ()),
-    "neon": Host("aarch64-unknown-linux-gnu", "neoverse-n1", "", ()),
+    "neon": Host("aarch64-unknown-linux-gnu", "generic", "+neon", ()),
 }
 MULTIPLY_ADDS = {"avx512": r"vfmadd\d+ps\s.*%zmm", "avx2": r"vfmadd\d+ps\s.*%ymm", "neon": r"fmla\s+v\d+\.4s"}
 LAYERS = {
@@ -75,3 +77,22 @@ def test_a_tile_that_is_too_large_is_seen_to_spill(target):
     kernel = planned("pointwise", target)[Correlate]
     schedule = kernel.schedule._replace(box=(1, 1, 2, 28), rows=(1, 1, 2, 28))
     assert any(map(spills, product_loops(replace(kernel, schedule=schedule), target)))
+
+
+MASKED_LOAD = """
+declare <4 x float> @llvm.masked.load.v4f32.p0(ptr, i32, <4 x i1>, <4 x float>)
+define <4 x float> @load(ptr %from, <4 x i1> %mask) {
+  %x = call <4 x float> @llvm.masked.load.v4f32.p0(ptr %from, i32 4, <4 x i1> %mask, <4 x float> zeroinitializer)
+  ret <4 x float> %x
+}
+"""
+
+
+@pytest.mark.parametrize(("name", "listed"), [("generic", "+neon,+sve2"), ("neoverse-v2", "+neon")])
+def test_on_arm_neither_a_name_nor_a_list_brings_in_scalable_vectors(name, listed, monkeypatch):
+    told = Host("aarch64-unknown-linux-gnu", name, listed, ())
+    monkeypatch.setattr(jit.llvm, "get_process_triple", lambda: told.triple)
+    monkeypatch.setattr(jit.llvm, "get_host_cpu_name", lambda: told.cpu)
+    monkeypatch.setattr(jit.llvm, "get_host_cpu_features", lambda: SimpleNamespace(flatten=lambda: told.features))
+    assert "ld1w" in compile_assembly(MASKED_LOAD, told)
+    assert "ld1w" not in compile_assembly(MASKED_LOAD, jit.host.__wrapped__())

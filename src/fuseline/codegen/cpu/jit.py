@@ -46,11 +46,16 @@ def start() -> None:
 def host() -> Host:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    triple, version = llvm.get_process_triple(), tuple(llvm.llvm_version_info)
+    if triple.startswith(("aarch64", "arm64")):
+        # All that kernels use. A CPU's name or its list may promise more than it runs: Linux in a virtual machine on
+        # an Apple M4 lists sve2, from which LLVM infers sve, and masked loads then are illegal instructions.
+        return Host(triple, "generic", "+neon", version)
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then has to do.
         features = ""
-    return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, tuple(llvm.llvm_version_info))
+    return Host(triple, llvm.get_host_cpu_name(), features, version)
 
 
 def _target_machine(cpu: Host) -> Any:
