@@ -11,8 +11,9 @@ from fuseline import process
 from fuseline.ir.dtypes import FLOAT32, DType
 from fuseline.ir.terms import FIELD_DTYPES
 from fuseline.perf.built_in import BUILT_IN, Profile
-from fuseline.perf.processor import description, vector_unit
+from fuseline.perf.processor import cache_sizes, description, identity_of, vector_unit
 from fuseline.perf.profile import load_profile
+from fuseline.perf.systems import SYSTEM
 from fuseline.settings import read_settings
 
 CPU = "cpu"
@@ -99,8 +100,7 @@ def _cores(_process: int) -> int:
 @cache
 def identity() -> str:
     """Tells one kind of machine from another, since a home folder may be shared between several."""
-    caches = "/".join(str(size >> 10) for size in cache_bytes())
-    return f"{description().get('model name') or platform.processor()}, {host_target().name}, {caches} KB"
+    return identity_of(description().get("model name") or platform.processor(), cache_bytes())
 
 
 def target_named(name: str) -> Target:
@@ -111,13 +111,5 @@ def target_named(name: str) -> Target:
 
 @cache
 def cache_bytes() -> tuple[int, int, int]:
-    """The sizes of a core's data caches; modest ones where the system does not say."""
-    sizes = {1: 32 << 10, 2: 512 << 10, 3: 32 << 20}
-    for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            if (entry / "type").read_text().strip() != "Instruction":
-                kibibytes = int((entry / "size").read_text().strip().removesuffix("K"))
-                sizes[int((entry / "level").read_text())] = max(kibibytes, 16) << 10
-        except (OSError, ValueError):
-            continue
-    return sizes[1], sizes[2], sizes[3]
+    """The sizes of a core's data caches."""
+    return cache_sizes(SYSTEM.cache_bytes())

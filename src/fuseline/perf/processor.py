@@ -2,15 +2,15 @@
 
 import platform
 from functools import cache
-from itertools import takewhile
-from pathlib import Path
 
 import numpy
 
+from fuseline.perf.systems import SYSTEM, Linux
 from fuseline.settings import read_settings
 
 # Each with the name of the same set of extensions before NumPy 2.4, and since.
 _X86 = {"avx512": {"AVX512_SKX", "X86_V4"}, "avx2": {"AVX2", "X86_V3"}}
+_MODEST_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 32 << 20}
 
 
 @cache
@@ -25,12 +25,23 @@ def vector_unit() -> str:
 
 @cache
 def description() -> dict[str, str]:
-    """What Linux says of the first core; nothing on other systems."""
-    if not (information := Path("/proc/cpuinfo")).exists():
-        return {}
-    with information.open() as lines:
-        pairs = (line.partition(":") for line in takewhile(str.strip, lines))
-        return {name.strip(): value.removeprefix(" ").removesuffix("\n") for name, _, value in pairs}
+    """What the system says of the first core, under Linux's keys."""
+    return SYSTEM.description()
+
+
+def cache_sizes(found: dict[int, int]) -> tuple[int, int, int]:
+    """Modest ones stand in where the system does not say."""
+    level1, level2, level3 = (max(found.get(level) or size, 16 << 10) for level, size in _MODEST_CACHES.items())
+    return level1, level2, level3
+
+
+def identity_of(name: str, caches: tuple[int, int, int]) -> str:
+    return f"{name}, {vector_unit()}, {'/'.join(str(size >> 10) for size in caches)} KB"
+
+
+def nameless_identity() -> str:
+    """What earlier releases wrote into profiles on ARM, Windows and macOS, where they knew less of the CPU."""
+    return identity_of(platform.processor(), cache_sizes(SYSTEM.cache_bytes() if isinstance(SYSTEM, Linux) else {}))
 
 
 def has_bfloat16() -> bool:
