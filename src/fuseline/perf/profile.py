@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fuseline.perf.built_in import BUILT_IN, FAMILIES, Ceilings, Profile, Scores
+from fuseline.perf.processor import nameless_identity
 from fuseline.perf.work import Work
 
 FORMAT = 1
@@ -50,7 +51,7 @@ def load_profile(path: Path, identity: str) -> Profile:
 def _parse(content: Any, identity: str) -> Profile:
     if content["format"] != FORMAT:
         raise ValueError(f"its format is {content['format']!r}, and this version reads {FORMAT}")
-    if content["machine"] != identity:
+    if content["machine"] != identity and content["machine"] != nameless_identity():
         raise ValueError(f"it was measured on {content['machine']!r}, and this is {identity!r}")
     # A term that was added since the file was written keeps its built-in value.
     units = BUILT_IN.unit_seconds._replace(**content["unit_seconds"])
