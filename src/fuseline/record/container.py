@@ -186,7 +186,7 @@ class Container:
         return True
 
     def release(self) -> None:
-        """Gives back the memory of all that has been read, and so undoes any change to the tensors."""
+        """Gives back the memory of all that has been read. On Linux, that undoes any change to the tensors."""
         if sys.platform != "win32":
             self._map.madvise(mmap.MADV_DONTNEED)
 

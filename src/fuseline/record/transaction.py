@@ -55,10 +55,13 @@ class Transaction(TorchFunctionMode):
         self._guarded: dict[int, list[Tensor]] = {}
         self._held: dict[int, list[tuple[Tensor, Tensor]]] = {}
         self._used: set[int] = set()
+        self._pristine: set[int] = set()
         self._problems: list[RecordError] = []
 
-    def expect(self, stored: Mapping[str, Any]) -> None:
+    def expect(self, stored: Mapping[str, Any], may_repeat: bool = False) -> None:
+        """If loading may be repeated, undoing it also undoes what hooks have done to `stored`."""
         self._stored |= {id(tensor): (name, tensor) for name, tensor in stored.items() if isinstance(tensor, Tensor)}
+        self._pristine = {key for key, (_, tensor) in self._stored.items() if may_repeat and not _is_expanded(tensor)}
 
     def guard_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -104,6 +107,9 @@ class Transaction(TorchFunctionMode):
                 if id(tensor) in self._stored:
                     # Going back to the file would undo whatever the hook does to it.
                     self._source = None
+                if id(tensor) in self._pristine:
+                    self._pristine.remove(id(tensor))
+                    self.undo.callback(_reset_tensor, tensor, tensor.detach(), tensor.detach().clone())
         return function(*arguments, **keywords)
 
     def check(self) -> None:
