@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from fuseline import record
-from fuseline.record import transaction
+from fuseline.record import container, transaction
 
 
 def layers(**sizes):
@@ -239,3 +239,18 @@ def test_a_factored_state_under_adams_names_is_stored_exactly(path, assert_ident
     record.save(path, source, saved, precision=record.HalfPrecisionSettings)
     record.load(path, model, optimizer)
     assert_identical(optimizer.state[model.weight]["exp_avg_sq"], factor)
+
+
+@pytest.mark.parametrize("name", ["run.safetensors", "run.pt"])
+def test_a_hook_changes_the_files_values_once_though_a_misshapen_entry_is_left_out(name, tmp_path, monkeypatch):
+    def double(module, state, prefix, *rest):
+        state[prefix + "weight"].mul_(2)
+
+    # Only Linux forgets the changes to a mapped file when it is told to.
+    monkeypatch.setattr(container.Container, "release", lambda self: None)
+    source, target, path = layers(body=2, head=3), layers(body=2, head=4), tmp_path / name
+    torch.save(source.state_dict(), path) if path.suffix == ".pt" else record.save(path, source)
+    target.body.register_load_state_dict_pre_hook(double)
+    with pytest.warns(UserWarning, match="head"):
+        record.load(path, target, strict=False)
+    assert torch.equal(target.body.weight, 2 * source.body.weight)

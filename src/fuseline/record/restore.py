@@ -77,9 +77,6 @@ def restore(
         return attempt({})
     except _Misshapen as misshapen:
         entries = misshapen.entries
-    if source:
-        # This undoes what hooks did to the file's tensors in the first attempt.
-        source.release()
     return attempt(entries)
 
 
@@ -100,19 +97,12 @@ def _restore_model(
     state = OrderedDict((names.live(key), value) for key, value in entries.items())
     versions = {names.live(path): version for path, version in _by_module(saved.versions, rename).items()}
     setattr(state, VERSIONS, copy.deepcopy({**getattr(live, VERSIONS, {}), **versions}))
-    changes.expect(entries)
+    changes.expect(entries, may_repeat=bool(_misshapen(state, live, names)))
     try:
         with changes:
             missing, unexpected = model.load_state_dict(state, strict=False)
     except RuntimeError as error:
-        pairs = ((names.stored(key), state[key], ours) for key, ours in live.items() if key in state)
-        misshapen = {
-            key: f"{key} (the file has {_shape(value)}, the model {_shape(ours)})"
-            for key, value, ours in pairs
-            if isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours) and not key.endswith(EXTRA_STATE)
-            if _shape(value) != _shape(ours)
-        }
-        if misshapen and not skip:
+        if not skip and (misshapen := _misshapen(state, live, names)):
             raise _Misshapen(misshapen) from error
         raise
     changes.check()
@@ -125,6 +115,16 @@ def _restore_model(
     for path, norm in _by_module(norms, rename).items():
         if path in names.modules and is_batch_norm(names.modules[path]) and join(path, "running_var") not in skip:
             norm.configure(names.modules[path])
+
+
+def _misshapen(state: dict[str, Any], live: dict[str, Any], names: Names) -> dict[str, str]:
+    pairs = ((names.stored(key), state[key], ours) for key, ours in live.items() if key in state)
+    return {
+        key: f"{key} (the file has {_shape(value)}, the model {_shape(ours)})"
+        for key, value, ours in pairs
+        if isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours) and not key.endswith(EXTRA_STATE)
+        if _shape(value) != _shape(ours)
+    }
 
 
 def _shape(value: Any) -> object:
