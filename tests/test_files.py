@@ -10,7 +10,7 @@ import pytest
 
 from fuseline.files import replace_durably
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs locks and links")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs locks and links")
 
 KILLED = """
 import os, pathlib, platform, sys
@@ -37,9 +37,10 @@ def save(path):
 
 def age(*paths):
     for path in paths:
-        os.utime(path, (time.time() - 7200,) * 2, follow_symlinks=False)
+        os.utime(path, (time.time() - 7200,) * 2, follow_symlinks=not path.is_symlink())
 
 
+@posix
 @pytest.mark.parametrize("name", ["epoch-1.safetensors", "[a] é\n" * 30])
 def test_a_killed_save_is_cleared_by_a_save_under_any_name(tmp_path, name):
     abandoned(tmp_path / name)
@@ -67,6 +68,7 @@ def test_a_live_save_is_left_alone_however_old(tmp_path, content):
     assert (tmp_path / "a").read_bytes() == content
 
 
+@posix
 def test_only_our_own_files_are_cleared(tmp_path):
     ours, number = abandoned(tmp_path / "a").name, "0123456789abcdef"
     others = [".a.partial", f".other.{number}.partial", ours[1:], ours + ".copy", ".b.12345678.partial"]
@@ -78,3 +80,19 @@ def test_only_our_own_files_are_cleared(tmp_path):
     age(*(before := set(tmp_path.iterdir())))
     save(tmp_path / "b")
     assert {path.name for path in before - set(tmp_path.iterdir())} == {ours, earlier_release}
+
+
+def test_a_killed_save_leaves_the_old_file_and_is_cleared_once_it_is_old(tmp_path):
+    save(path := tmp_path / "größe 日本")
+    age(abandoned(path))
+    assert path.read_bytes() == b"whole"
+    save(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path):
+    save(path := tmp_path / "a")
+    with pytest.raises(KeyboardInterrupt), replace_durably(path) as file:
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"whole"

@@ -1,5 +1,7 @@
 """Writing files so that nobody ever reads half of one."""
 
+import ctypes
+import locale
 import os
 import platform
 import re
@@ -16,6 +18,8 @@ from typing import BinaryIO
 
 PARTIAL = ".partial"
 """The suffix of a file that is being written, or whose writer was killed."""
+CAN_REPLACE_OPEN_FILES = sys.platform != "win32"
+_LOCALE_PER_THREAD = 1
 _STALE_SECONDS = 3600
 """A file that nobody has written to for so long is abandoned, even if its writer's lock could not be seen from here."""
 # The mark tells ours from other programs' files. Earlier releases did not write it.
@@ -58,6 +62,19 @@ def replace_durably(path: Path) -> Iterator[BinaryIO]:
     with suppress(OSError), ExitStack() as stack:
         stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
         os.fsync(folder)
+
+
+@contextmanager
+def native_folder() -> Iterator[Path]:
+    """A temporary folder for a C library that is given names in UTF-8, which Windows would read in its code page."""
+    with ExitStack() as stack:
+        if sys.platform == "win32":
+            # For this thread alone.
+            set_scope = ctypes.CDLL("ucrtbase")._configthreadlocale
+            stack.callback(set_scope, set_scope(_LOCALE_PER_THREAD))
+            stack.callback(locale.setlocale, locale.LC_CTYPE, locale.setlocale(locale.LC_CTYPE))
+            locale.setlocale(locale.LC_CTYPE, ".UTF8")
+        yield Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fuseline")))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`convert`: from any supported file to any other."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fuseline.files import CAN_REPLACE_OPEN_FILES
 from fuseline.record.burn.destinations import ENDINGS, Destination, ending_of
 from fuseline.record.burn.documents import Document
 from fuseline.record.burn.interchange import require_distinct, require_local, tensors_for
@@ -98,6 +100,9 @@ def convert(
             if optimizer_source:
                 raise RecordError("it is not a file of Burn's, so it takes no optimizer's file")
             checkpoint = _opened(source, destination)
+            if not CAN_REPLACE_OPEN_FILES and destination.exists() and destination.samefile(source):
+                # The source stays mapped for as long as any of its tensors lives.
+                checkpoint = copy.deepcopy(checkpoint)
         else:
             document = read_document(source, node, source_version)
             if to_burn_file:
