@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import nibabel
 import numpy
+import psutil
 import pytest
 import SimpleITK
 from nnunet_cases import PLAIN, affine_of, channels_of, write_model, write_scan
@@ -197,3 +198,16 @@ def test_a_preview_shows_the_patients_right_on_the_left_and_the_front_on_top(tmp
     for panel in range(3):
         coloured = numpy.argwhere(picture[:, 12 + 412 * panel :][:, :400].any(-1))
         assert coloured.min(0).tolist() == [0, 0] and coloured.max(0).tolist() == [119, 119]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Windows shows it by itself, as it removes no mapped file")
+def test_an_error_keeps_no_copy_of_the_scan_mapped(tmp_path):
+    with pytest.raises(ValueError, match="NaN") as error:
+        images.read_scan([save(tmp_path / "a.nii", VOXELS * numpy.float32("nan"))])
+    assert error.traceback and not [each for each in psutil.Process().memory_maps() if "scan.nii" in each.path]
+
+
+def test_a_series_may_have_any_name(plain, tmp_path):
+    folder = write_series(plain[1], tmp_path / "series").rename(tmp_path / "größe 日本")
+    next(folder.iterdir()).rename(folder / "größe 日本")
+    assert images.read_scan([folder]).geometry.size == PLAIN.shape

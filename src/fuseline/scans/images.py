@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy
 import SimpleITK
 
-from fuseline.files import replace_durably
+from fuseline.files import native_folder, replace_durably
 from fuseline.runtime.arrays import Array
 from fuseline.scans import dicom, nifti
 from fuseline.scans.names import ending_of
@@ -117,7 +116,7 @@ def write_labels(labels: Array, geometry: Geometry, notes: str, path: Path) -> N
     image.SetDirection(geometry.direction.ravel().tolist())
     image.SetMetaData(_NOTES, notes)
     # ITK only writes to a name that ends in its format, which no half-written file among the results may have.
-    with TemporaryDirectory(prefix="fuseline") as folder:
+    with native_folder() as folder:
         copy = Path(folder, "labels" + ending_of(path).removesuffix(".gz"))
         SimpleITK.WriteImage(image, str(copy), useCompression=True)
         if copy.suffix == ".nii" and geometry.header is not None:
@@ -131,7 +130,7 @@ def write_labels(labels: Array, geometry: Geometry, notes: str, path: Path) -> N
 @contextmanager
 def _copy_of(path: Path) -> Iterator[Path]:
     """Uncompressed, and under a name that ITK takes: it knows neither every letter case nor every alphabet."""
-    with TemporaryDirectory(prefix="fuseline") as folder:
+    with native_folder() as folder:
         copy, ending = Path(folder, "scan" + ending_of(path).removesuffix(".gz")), ending_of(path)
         try:
             with gzip.open(path) if ending.endswith(".gz") else path.open("rb") as source, copy.open("wb") as target:

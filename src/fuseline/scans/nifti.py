@@ -45,7 +45,7 @@ def prepare(copy: Path) -> Array:
     if (length := copy.stat().st_size) < (needed := start + voxels * int(header["bitpix"][0]) // 8):
         raise ValueError(f"it is truncated, with {length:,} of {needed:,} bytes; copy it again")
     if kind := _FLOATS.get(int(header["datatype"][0])):
-        require_finite(numpy.memmap(copy, header.dtype["dim"].base.byteorder + kind, "r", start, voxels), "it")
+        require_finite(numpy.fromfile(copy, header.dtype["dim"].base.byteorder + kind, voxels, offset=start), "it")
     # Such a slope stands for no scaling at all.
     if not numpy.nan_to_num(header["scl_slope"][0]):
         header["scl_slope"], header["scl_inter"] = 1, 0
@@ -55,6 +55,7 @@ def prepare(copy: Path) -> Array:
         left, singular, right = numpy.linalg.svd(matrix / lengths)
         if 0.1 < singular.min() < 1 - 1e-5:
             header["sform"][0, :, :3] = left @ right * lengths
+    _write_header(copy, header)
     return original
 
 
@@ -62,11 +63,19 @@ def restore_geometry(path: Path, original: Array) -> None:
     header = _header(path)
     for name in _GEOMETRY:
         header[name] = original[name]
+    _write_header(path, header)
 
 
 def _header(path: Path) -> Array:
-    """What is assigned to it goes to the file."""
-    for dtype in (_HEADER, _HEADER.newbyteorder()) if path.stat().st_size >= HEADER_BYTES else ():
-        if (header := numpy.memmap(path, dtype, "r+", shape=1))["sizeof_hdr"][0] == HEADER_BYTES:
+    """Read, and not mapped: a traceback would keep the map, and Windows could then not remove the file."""
+    with path.open("rb") as file:
+        content = bytearray(file.read(HEADER_BYTES))
+    for dtype in (_HEADER, _HEADER.newbyteorder()) if len(content) == HEADER_BYTES else ():
+        if (header := numpy.frombuffer(content, dtype, 1))["sizeof_hdr"][0] == HEADER_BYTES:
             return header
     raise ValueError("it has no NIfTI-1 header; if it is NIfTI-2, save it as NIfTI-1 or NRRD")
+
+
+def _write_header(path: Path, header: Array) -> None:
+    with path.open("r+b") as file:
+        file.write(header.view(numpy.uint8).data)
