@@ -14,6 +14,7 @@ import torch
 from torch import distributed
 from torch.distributed.rendezvous import rendezvous
 
+from fuseline.distributed.lone_store import lone_store
 from fuseline.settings import read_settings
 
 Item = TypeVar("Item")
@@ -35,7 +36,7 @@ def start() -> None:
     has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
     if has_nccl:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    store: Any = distributed.HashStore()  # type: ignore[attr-defined]
+    store: Any = getattr(distributed, "HashStore", lone_store)()
     rank, size = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(rendezvous("env://", timeout=timeout()))
