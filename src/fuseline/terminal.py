@@ -1,5 +1,8 @@
 """Names from users' files and models, made safe to print."""
 
+import io
+import sys
+
 
 def printable(text: str) -> str:
     """Spells out control characters, with which a name could command the terminal."""
@@ -8,3 +11,9 @@ def printable(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def spell_out_what_cannot_be_encoded() -> None:
+    """As standard error does. Redirected output on Windows has a code page of 256 characters, and would raise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -4,8 +4,8 @@ A note is one line of three fields with tabs between them: an event, a network's
 `start_up/sitecustomize.py` writes them.
 """
 
-import os
 import shutil
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def close(folder: Path) -> None:
     with suppress(OSError):
         lines = (folder / "notes").read_text("utf-8", "replace").splitlines()
         notes = [Note(*line.split("\t")) for line in lines if line.count("\t") == 2]
-        os.write(2, f"{printable(closing_line(notes))}\n".encode())
+        print(f"{printable(closing_line(notes))}\n", end="", file=sys.stderr, flush=True)
     discard(folder)
 
 

@@ -46,7 +46,8 @@ def _run_as_child(command: Sequence[str], environment: dict[str, str], folder: P
     signal.signal(signal.SIGINT, lambda *_: None)
     status = subprocess.call(command, env=environment)
     journal.close(folder)
-    sys.exit(status)
+    # A crash or Ctrl-C gives a status that `exit` only takes as a negative number.
+    sys.exit(status - (1 << 32) if status >> 31 else status)
 
 
 def _leave_watcher(folder: Path) -> None:

@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".zip")
+_WINDOWS_SUFFIXES = (".exe", ".com", ".bat", ".cmd")
 
 
 class TargetError(ValueError):
@@ -21,7 +22,7 @@ def command_for_program(name: str) -> list[str]:
         return [sys.executable, name]
     # Not `is_file`, which would miss a pipe.
     if path.exists() and not path.is_dir():
-        if path.suffix in _PYTHON_SUFFIXES or not os.access(path, os.X_OK):
+        if path.suffix in _PYTHON_SUFFIXES or not _is_executable(path):
             return [sys.executable, name]
         return [os.path.join(os.curdir, name) if path.name == name else name]  # noqa: PTH118
     # This environment's commands come first, as they can import Fuseline. It need not be activated.
@@ -39,6 +40,11 @@ def command_for_module(name: str) -> list[str]:
         way_out = "to run the file, leave out -m" if Path(name).is_file() else "install it beside Fuseline"
         raise TargetError(f"{sys.executable} has no module {name!r}; {way_out}")
     return [sys.executable, "-m", name]
+
+
+def _is_executable(path: Path) -> bool:
+    # On Windows, `access` says so of every file.
+    return path.suffix.lower() in _WINDOWS_SUFFIXES if sys.platform == "win32" else os.access(path, os.X_OK)
 
 
 def _is_module(name: str) -> bool:
