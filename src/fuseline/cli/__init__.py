@@ -11,6 +11,7 @@ from fuseline.cli.demo import demo
 from fuseline.cli.explain import explain
 from fuseline.cli.segment import segment
 from fuseline.process import NoPyTorchError
+from fuseline.terminal import spell_out_what_cannot_be_encoded
 
 application = typer.Typer(
     help="Train and run convolutional networks faster on a CPU.",
@@ -28,7 +29,9 @@ application.add_typer(record.application, name="record")
 
 
 def main() -> None:
+    spell_out_what_cannot_be_encoded()
     try:
-        application(prog_name="fuseline")
+        # On Windows, Typer does the shell's work on wildcards and variables. A program's arguments are its own.
+        application(prog_name="fuseline", windows_expand_args=sys.argv[1:2] != ["run"])
     except NoPyTorchError as error:
         sys.exit(f"Error: {error}")
