@@ -6,7 +6,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist workstea
 PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_35 aarch64-apple-darwin x86_64-pc-windows-msvc
 OLDEST_MACOS := 14.0
 
-.PHONY: demo test test-all pins bench gpu
+.PHONY: demo test test-all test-platforms test-windows test-arm test-macho pins bench gpu
 
 demo: .venv/installed
 	$(BIN)/fuseline demo
@@ -33,6 +33,19 @@ bench: .venv/installed-peers
 	$(BIN)/fuseline bench
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/fused_batch_norm.py
+
+include platforms/setup.mk
+
+test-platforms: test-windows test-arm test-macho
+
+test-windows: $(EMULATORS)/windows/installed
+	platforms/python-windows -m pytest -m "not slow" @platforms/windows.txt
+
+test-arm: $(EMULATORS)/arm/installed $(EMULATORS)/arm/proc/cpuinfo
+	platforms/python-arm -m pytest -m "not slow" @platforms/arm.txt
+
+test-macho: $(EMULATORS)/arm/installed $(EMULATORS)/arm/proc/cpuinfo
+	PYTHONPATH=platforms platforms/python-arm -m pytest -m "not slow" -p macho @platforms/macho.txt
 
 # Installs nothing: it takes the machine's own PyTorch, Triton, pytest, pytest-xdist and Hypothesis.
 gpu:
