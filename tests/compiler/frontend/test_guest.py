@@ -53,7 +53,6 @@ def test_no_interrupt_is_lost(pythons_handler):
     assert_close(model(x), fuseline.uncompile(model).double()(x.double()))
 
 
-@posix_only
 def test_an_interrupt_that_the_call_swallows_is_raised_and_an_event_loop_hears_of_it(pythons_handler):
     @torch.compiler.disable
     def swallow():
