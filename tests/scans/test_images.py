@@ -1,6 +1,7 @@
 """Scans as users have them."""
 
 import gzip
+import locale
 import os
 import shutil
 import sys
@@ -34,6 +35,8 @@ def write_series(source, folder, series="1.2.3"):
     """Each slice has an intercept of its own, and the files' names are out of order."""
     folder.mkdir(exist_ok=True)
     image, writer = SimpleITK.ReadImage(str(source)), SimpleITK.ImageFileWriter()
+    # Writing DICOM sets the process's locale to "C", in which later tests would read files as ASCII.
+    earlier = locale.setlocale(locale.LC_ALL)
     writer.KeepOriginalImageUIDOn()
     writer.SetImageIO("GDCMImageIO")
     for index in range(image.GetDepth()):
@@ -50,6 +53,7 @@ def write_series(source, folder, series="1.2.3"):
             picture.SetMetaData(tag, value)
         writer.SetFileName(str(folder / f"IM{series[-1]}{index * 5 % image.GetDepth()}"))
         writer.Execute(picture)
+    locale.setlocale(locale.LC_ALL, earlier)
     return folder
 
 
