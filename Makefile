@@ -6,7 +6,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist workstea
 PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_35 aarch64-apple-darwin x86_64-pc-windows-msvc
 OLDEST_MACOS := 14.0
 
-.PHONY: demo test test-all test-platforms test-windows test-arm test-macho pins bench gpu
+.PHONY: demo test test-all test-platforms test-windows test-arm test-macho pins docs bench gpu
 
 demo: .venv/installed
 	$(BIN)/fuseline demo
@@ -28,6 +28,9 @@ pins: .venv/installed-dev
 		MACOSX_DEPLOYMENT_TARGET=$(OLDEST_MACOS) $(BIN)/uv pip compile pyproject.toml constraints.txt --extra dev \
 			--python $(BIN)/python --python-platform $$platform --only-binary :all: --system-certs --quiet >/dev/null; \
 	done
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 bench: .venv/installed-peers
 	$(BIN)/fuseline bench

@@ -51,7 +51,7 @@ def network(name, compiled, ranks=None, layout=None):
     return [kernel.schedule.tile for kernel in ran.kernels(Correlate) if halo_axis(kernel)]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 4))])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network_matches_one_process(on_spatial_ranks, name, ranks):
     import_monai()

@@ -391,8 +391,8 @@ def test_a_checkpoint_that_lightning_wrote_loads(tmp_path, assert_identical, ave
     assert averages or scheduler.state_dict() == trainer.lr_scheduler_configs[0].scheduler.state_dict()
 
 
-@pytest.mark.filterwarnings("ignore::fuseline.record.RecordWarning")
 def test_damaged_pickles_give_their_contents_or_a_record_error(path, new_run):
+    warnings.simplefilter("ignore", record.RecordWarning)
     run, chance, refused = new_run(scheduler=STEP).train(1), random.Random(0), 0
     WAYS_TO_SAVE["before 1.6"](run.snapshot() | VALUES, path)
     whole = path.read_bytes()

@@ -120,7 +120,8 @@ def test_without_a_private_interface_the_model_runs_uncompiled_with_one_warning(
 def test_each_private_interface_of_the_compiler_is_looked_for():
     # Global tensors and the tools cannot fall back to anything.
     elsewhere = {"global_tensor", "operator_names", "after_backward", "with_state", "without_data", "plain_operators"}
-    elsewhere |= {"tree_leaves_with_paths"}
+    elsewhere |= {"tree_leaves_with_paths", "in_parts", "is_traced", "is_functional", "group_named"}
+    elsewhere |= {"start_sum", "arrived", "wait_operator"}
     listed = {f"torch.{name}" for name in (torch_internals._LAYERS_NEED + torch_internals._TRACER_NEEDS).split()}
     used = set()
     for function in ast.parse(inspect.getsource(torch_internals)).body:
