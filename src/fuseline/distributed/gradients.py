@@ -49,7 +49,11 @@ def _receive(total: Tensor, result: weakref.ref[DTensor], weights: Sequence[Tens
     torch_internals.arrived(total)
     for gradient in (result(), *(weight.grad for weight in weights if weight.is_leaf)):
         if isinstance(gradient, DTensor):
-            torch_internals.set_piece(gradient, torch_internals.arrived(torch_internals.piece_of(gradient)))
+            _wait_for(gradient)
+
+
+def _wait_for(gradient: DTensor) -> None:
+    torch_internals.set_piece(gradient, torch_internals.arrived(torch_internals.piece_of(gradient)))
 
 
 def sum_gradient_after_backward(parameter: DTensor) -> None:
@@ -95,7 +99,7 @@ def settle(parameters: Iterable[Any]) -> None:
     for parameter in (parameter for parameter in parameters if parameter.grad is not None):
         gradient, sbp = parameter.grad, parameter.placements
         if _travels(gradient):
-            torch_internals.set_piece(gradient, torch_internals.arrived(torch_internals.piece_of(gradient)))
+            _wait_for(gradient)
         if axes := _summed_axes(gradient.placements, sbp):
             piece, mesh = torch_internals.piece_of(gradient), gradient.device_mesh
             buckets[mesh, axes, piece.dtype].append(piece)

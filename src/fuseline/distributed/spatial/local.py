@@ -35,10 +35,13 @@ def on_own_planes(
     def whole(piece: Tensor) -> DTensor:
         shape, sbp = list(piece.shape), list[Any]()
         for each in splits:
-            axis = each and piece.dim() + each[0] + sum(gone > each[0] for gone in removed)
-            sbp.append(split(axis) if each else broadcast)  # type: ignore[arg-type]
-            if each:
-                shape[axis] = each[1]  # type: ignore[index]
+            if each is None:
+                sbp.append(broadcast)
+                continue
+            from_end, length = each
+            axis = piece.dim() + from_end + sum(gone > from_end for gone in removed)
+            sbp.append(split(axis))
+            shape[axis] = length
         return wrap(piece, shape, mesh, tuple(sbp))
 
     local, named = torch_internals.tree_map_only(DTensor, own, (arguments, keywords))

@@ -9,6 +9,12 @@ from torch.nn import functional
 from fuseline.frontends.pytorch import torch_internals
 
 _LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
+UPSAMPLING_NAMES = [
+    *((f"upsample_nearest{axes}d", axes, "nearest") for axes in (1, 2, 3)),
+    *((f"_upsample_nearest_exact{axes}d", axes, "nearest-exact") for axes in (1, 2, 3)),
+    *((f"upsample_{mode}{rank - 2}d", rank - 2, mode) for rank, mode in _LINEAR_MODES.items()),
+]
+"""PyTorch's operators behind it, each with its voxel axes and its mode."""
 
 
 def interpolate(

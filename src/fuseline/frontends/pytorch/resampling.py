@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuseline.frontends.pytorch.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
+from fuseline.frontends.pytorch.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD, UPSAMPLING_NAMES
 from fuseline.frontends.pytorch.opaque import opaque
 from fuseline.frontends.pytorch.planes import layout_of
 from fuseline.ir import maps
@@ -99,12 +99,7 @@ def _upsampling(mode: str, inputs: Shape, outputs: Shape, size: Any, *others: An
     return interpolation(inputs, outputs, size, [*scales, None, None, None][: len(inputs)], mode, align_corners, False)
 
 
-_UPSAMPLINGS = [
-    *((f"upsample_nearest{axes}d", axes, "nearest") for axes in (1, 2, 3)),
-    *((f"_upsample_nearest_exact{axes}d", axes, "nearest-exact") for axes in (1, 2, 3)),
-    *((f"upsample_{name}{axes}d", axes, "linear") for axes, name in enumerate(("linear", "bilinear", "trilinear"), 1)),
-]
-UPSAMPLINGS = [Linear(*_both_ways(name), axes, partial(_upsampling, mode)) for name, axes, mode in _UPSAMPLINGS]
+UPSAMPLINGS = [Linear(*_both_ways(name), axes, partial(_upsampling, mode)) for name, axes, mode in UPSAMPLING_NAMES]
 """PyTorch's own, which no trace holds."""
 
 

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from fuseline.frontends.pytorch import torch_internals
 from fuseline.frontends.pytorch.attention import Recognising
 from fuseline.frontends.pytorch.driver import current_options, why_no_kernels
-from fuseline.frontends.pytorch.interpolation import interpolate
-from fuseline.frontends.pytorch.planes import CHANNELS_LAST
+from fuseline.frontends.pytorch.interpolation import UPSAMPLING_NAMES, interpolate
+from fuseline.frontends.pytorch.planes import CHANNELS_LAST, layout_of
 from fuseline.frontends.pytorch.tensors import our_dtype
 
 
@@ -67,8 +67,8 @@ def _pad(input: torch.Tensor, pad: Sequence[int], mode: str = "constant", value:
 
 
 def _laid_out_like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    keeps = x.is_cpu and _is_channels_last(x) and not x.is_contiguous()
-    return result.contiguous(memory_format=CHANNELS_LAST[x.dim()]) if keeps else result
+    keeps = x.is_cpu and (layout := layout_of(x)) != torch.contiguous_format
+    return result.contiguous(memory_format=layout) if keeps else result
 
 
 def _is_channels_last(x: torch.Tensor) -> bool:
@@ -113,14 +113,6 @@ def _aten_upsample(mode: str, x: torch.Tensor, size: Any, *rest: Any) -> torch.T
     return interpolate(x, size, scales, mode, *align_corners)
 
 
-_UPSAMPLINGS = {
-    "linear": ["upsample_linear1d"],
-    "bilinear": ["upsample_bilinear2d"],
-    "trilinear": ["upsample_trilinear3d"],
-}
-_UPSAMPLINGS["nearest"] = [f"upsample_nearest{axes}d" for axes in (1, 2, 3)]
-_UPSAMPLINGS["nearest-exact"] = [f"_upsample_nearest_exact{axes}d" for axes in (1, 2, 3)]
-
 BEFORE_DYNAMO: dict[Any, Any] = {functional.interpolate: interpolate}
 """For global tensors, on which Dynamo could not trace it: the indices would be local."""
 SUBSTITUTES: dict[Any, Any] = {
@@ -131,9 +123,5 @@ SUBSTITUTES: dict[Any, Any] = {
     functional.pad: _pad,
     # As exported programs and TorchScript call them.
     torch.ops.aten.instance_norm.default: _aten_instance_norm,
-    **{
-        getattr(torch.ops.aten, name).vec: partial(_aten_upsample, mode)
-        for mode, names in _UPSAMPLINGS.items()
-        for name in names
-    },
+    **{getattr(torch.ops.aten, name).vec: partial(_aten_upsample, mode) for name, _, mode in UPSAMPLING_NAMES},
 }
