@@ -152,6 +152,42 @@ def test_a_model_that_only_the_tracer_rejects_runs_eagerly_once_with_a_warning()
     assert model.norm.num_batches_tracked == 1
 
 
+def around_a_graph_break(rest, **layers):
+    def forward(self, x):
+        x = self.first(x)
+        torch._dynamo.graph_break()
+        return rest(self, x)
+
+    return Function(forward, first=nn.BatchNorm1d(5), **layers)
+
+
+@pytest.mark.without_kernels
+def test_what_the_tracer_rejects_after_a_graph_break_runs_once_too():
+    model = around_a_graph_break(lambda self, x: self.norm(x.transpose(1, 2)).view(2, -1), norm=nn.BatchNorm1d(3))
+    x, reference = torch.randn(2, 5, 3), copy.deepcopy(model).double()
+    with pytest.warns(UserWarning, match="runs without Fuseline") as caught:
+        results = [fuseline.compile(model)(x), model(x)]
+    for result in results:
+        assert_close(result, reference(x.double()))
+    assert len(caught) == 1 and model.first.num_batches_tracked == model.norm.num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "a window"])
+def test_bad_input_after_a_graph_break_fails_as_in_eager_and_good_input_is_still_compiled(step):
+    model = around_a_graph_break(lambda self, x: self.layer(x), layer=nn.Conv1d(5, 4, 3))
+    reference, short = copy.deepcopy(model), torch.randn(2, 5, 2 * step)[..., ::step]
+    with pytest.raises(RuntimeError) as eager:
+        reference(short)
+    with pytest.raises(RuntimeError) as ours:
+        fuseline.compile(model)(short)
+    assert (ours.type, str(ours.value)) == (eager.type, str(eager.value))
+    assert model.first.num_batches_tracked == reference.first.num_batches_tracked
+    x = torch.randn(2, 5, 9)
+    with recording() as events:
+        assert_close(model(x), reference.double()(x.double()))
+    assert Ran(events).kernels(Correlate)
+
+
 def test_torchscripts_isinstance_breaks_no_graph():
     def forward(_, x):
         return (x + 1) * (2 if torch.jit.isinstance(x * 2, torch.Tensor) else 3) * (1 + torch.jit.isinstance(x, int))

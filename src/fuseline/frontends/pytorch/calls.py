@@ -1,7 +1,6 @@
 """One call of a compiled model, or of one of its parts: whether and how Dynamo traces it."""
 
 import operator
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +58,14 @@ class _Outermost:
     runs_plainly: bool = False
     whole_traces: dict[int, torch_internals.WholeTrace] = field(default_factory=dict)
     """Those that it has made, by the identity of the code that was traced."""
+    rearranged_for: CodeType | None = None
+    """The entry that is being given its inputs in other layouts than the caller's."""
+    rejection: str | None = None
+    """The tracer's. The rest of the call that met it runs in PyTorch, which raises the error that the user knows."""
+
+
+class _LayoutRejectedError(Exception):
+    """Raised at an entry, so before any of the model has run."""
 
 
 _states: dict[int, _State] = {}
@@ -106,7 +113,9 @@ def caller(freeze: bool, is_part: bool) -> Callable[[nn.Module, Arguments, Keywo
 
 def _must_be_plain() -> bool:
     outer = _outermost.get()
-    return (outer and outer.runs_plainly) or torch_internals.needs_plain_operators() or is_off()
+    return (
+        bool(outer and (outer.runs_plainly or outer.rejection)) or torch_internals.needs_plain_operators() or is_off()
+    )
 
 
 class _Kind(NamedTuple):
@@ -158,24 +167,40 @@ def _call(module: nn.Module, arguments: Arguments, keywords: Keywords, freeze: b
             return _plain_throughout(module, arguments, keywords)
         if state.is_lazy or state.is_untraceable:
             return plain(module, arguments, keywords)
-        traced, given = _traced(state, kind), (arguments, keywords)
-        while True:
-            try:
-                before = tally.pieces, tally.without_gain
-                with in_usual_layouts(given, () if state.needs_own_layouts else leaves) as usual:
-                    result = (state.freezer.call if kind.freeze else operator.call)(traced, module, *usual)
-                gains_nothing = (tally.pieces - 1, tally.without_gain - 1) == before
-                if flat and gains_nothing and not any(map(is_unusual, leaves)):
-                    state.shortcuts.without_gain.add(flat)
-                # Only now has all been compiled, and told, that the trace will run.
-                if (whole := outermost.whole_traces.pop(id(state.entries[kind.layers].__code__), None)) and not held:
-                    state.shortcuts.add(kind, whole)
-                return result
-            except torch_internals.tracing_error() as error:
-                failure = error
-            if state.needs_own_layouts or _has_partly_run(failure) or not any(map(is_unusual, leaves)):
-                return _after_failure(failure, module, state, arguments, keywords)
+        before = tally.pieces, tally.without_gain
+        try:
+            result = _run(module, state, kind, outermost, (arguments, keywords), leaves)
+        finally:
+            rejection, outermost.rejection = outermost.rejection, None
+        if rejection:
+            # PyTorch has accepted the input, so the fault is the tracer's.
+            state.is_untraceable = True
+            name = type(module).__name__
+            notices.tell(f"its {name}.forward runs without Fuseline, as PyTorch cannot trace it: {rejection}")
+            return result
+        gains_nothing = (tally.pieces - 1, tally.without_gain - 1) == before
+        if flat and gains_nothing and not any(map(is_unusual, leaves)):
+            state.shortcuts.without_gain.add(flat)
+        # Only now has all been compiled, and told, that the trace will run.
+        if (whole := outermost.whole_traces.pop(id(state.entries[kind.layers].__code__), None)) and not held:
+            state.shortcuts.add(kind, whole)
+        return result
+
+
+def _run(
+    module: nn.Module, state: _State, kind: _Kind, outermost: _Outermost, given: tuple[Any, ...], leaves: list[Any]
+) -> Any:
+    run = partial(state.freezer.call if kind.freeze else operator.call, _traced(state, kind), module)
+    if not state.needs_own_layouts and any(map(is_unusual, leaves)):
+        outermost.rearranged_for = state.entries[kind.layers].__code__
+        try:
+            with in_usual_layouts(given, leaves) as usual:
+                return run(*usual)
+        except _LayoutRejectedError:
             state.needs_own_layouts = True
+        finally:
+            outermost.rearranged_for = None
+    return run(*given)
 
 
 def _plain_throughout(module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
@@ -244,7 +269,11 @@ def _attempting(attempt: torch_internals.Attempt) -> Iterator[None]:
     with interrupts.held(), progress.waiting("tracing the model"):
         yield
     code, outermost = attempt.code, _outermost.get()
-    if attempt.whole and outermost:
+    if attempt.rejection and outermost:
+        if code is outermost.rearranged_for:
+            raise _LayoutRejectedError
+        outermost.rejection = attempt.rejection
+    elif attempt.whole and outermost:
         outermost.whole_traces[id(code)] = attempt.whole
     elif attempt.reached_limit and outermost:
         outermost.is_at_limit = True
@@ -257,21 +286,3 @@ def _tell_of_torchscript(model: nn.Module) -> None:
     for name, part in scripted.items():
         if name.rpartition(".")[0] not in scripted and any(weight.dim() > 2 for weight in part.parameters()):
             notices.tell(f"{name} is TorchScript")
-
-
-def _has_partly_run(failure: Exception) -> bool:
-    return any(frame.f_code.co_name == plain.__name__ for frame, _ in traceback.walk_tb(failure.__traceback__))
-
-
-def _after_failure(
-    failure: Exception, module: nn.Module, state: _State, arguments: Arguments, keywords: Keywords
-) -> Any:
-    """The tracer buries the message under its own. Eager raises the error that the user's code knows."""
-    result = _plain_throughout(module, arguments, keywords)
-    if _has_partly_run(failure):
-        # The part before a graph break has now run twice, so this result cannot be trusted.
-        raise failure
-    state.is_untraceable = True
-    reason = str(failure).strip().partition("\n")[0]
-    notices.tell(f"its {type(module).__name__}.forward runs without Fuseline, as PyTorch cannot trace it: {reason}")
-    return result

@@ -8,7 +8,7 @@ gradients, it has PyTorch compute forward once more and differentiate that.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,10 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from fuseline.frontends.pytorch import torch_internals
 
 Gradients = Sequence[Tensor | None]
+
+
+class HookForAnyGradient(partial[None]):
+    """A tensor's hook that may be called with `None`, and so needs no zeros in place of a missing gradient."""
 
 
 @dataclass(frozen=True)
@@ -124,9 +128,13 @@ def _backward(context: Any, gradients: Gradients) -> Gradients:
         results = torch_internals.run_backward(
             node, list(map(by_slot.get, range(torch_internals.gradient_count(node))))
         )
-    # Autograd would call these hooks with None, which eager never does.
-    hooked = {p: x for p, x in call.leaves.items() if results[p] is None and torch_internals.has_gradient_hooks(x)}
+    hooked = {p: x for p, x in call.leaves.items() if results[p] is None and _needs_a_gradient(x)}
     return [torch.zeros_like(hooked[p]) if p in hooked else result for p, result in enumerate(results)]
+
+
+def _needs_a_gradient(leaf: Tensor) -> bool:
+    """Autograd would call its hooks with None, which eager never does."""
+    return not all(isinstance(hook, HookForAnyGradient) for hook in torch_internals.gradient_hooks(leaf))
 
 
 def _differentiate_plain(context: Any, gradients: Gradients) -> Gradients:

@@ -18,9 +18,6 @@ def in_usual_layouts(inputs: Any, leaves: Sequence[Any]) -> Iterator[Any]:
     """Gives a nest like `inputs`, whose `leaves` these are. What the model writes to it reaches the caller's."""
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
     unusual = [tensor for tensor in tensors.values() if is_unusual(tensor)]
-    if not unusual:
-        yield inputs
-        return
     # A copy would not see what the model writes to another input in the same memory.
     sharers = Counter(map(torch_internals.memory_identity, tensors.values()))
     pairs = [(x, _usual(x)) for x in unusual if sharers[torch_internals.memory_identity(x)] == 1]

@@ -62,6 +62,7 @@ _TRACER_NEEDS = """
     _C._push_on_torch_function_stack Tensor._is_view autograd.function.BackwardCFunction.maybe_clear_saved_tensors
     Tensor._version Tensor._backward_hooks UntypedStorage._cdata autograd.function.BackwardCFunction._input_metadata
     _C._dynamo.eval_frame.get_eval_frame_callback _dynamo.eval_frame._stance _dynamo.config.record_runtime_overhead
+    _dynamo.types.ConvertFrameReturn _C._dynamo.eval_frame._FrameAction _C._dynamo.eval_frame._FrameExecStrategy
 """
 
 
@@ -151,13 +152,6 @@ def keep_saved_tensors_intact() -> None:
         context.fw_metadata.bw_donated_idxs = []
 
 
-def tracing_error() -> type[Exception]:
-    """What Dynamo raises when an operator rejects its arguments."""
-    from torch._dynamo.exc import TorchRuntimeError
-
-    return TorchRuntimeError
-
-
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tells AOTAutograd to pass the arguments as one list, which the function may empty."""
 
@@ -240,12 +234,18 @@ class Attempt:
     traced: bool = False
     reached_limit: bool = False
     whole: WholeTrace | None = None
+    rejection: str | None = None
+    """Why an operator refused the tracer's stand-ins. The function then runs as it is, this once, with all it calls."""
 
 
 def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager[Any]]) -> Callable[..., Any]:
     """A decorator like `torch.compile`. Its settings hold, and `around` is entered, only while Dynamo traces."""
     from torch._dynamo.convert_frame import compile_lock
+    from torch._dynamo.exc import TorchRuntimeError
+    from torch._dynamo.types import ConvertFrameReturn
 
+    frames = torch._C._dynamo.eval_frame
+    as_it_is = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     breaks: list[bool] = []
 
     def noting_breaks(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -264,7 +264,11 @@ def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager
                 collecting_seldom(),
             ):
                 breaks.clear()
-                result = convert(frame, *arguments)
+                try:
+                    result = convert(frame, *arguments)
+                except TorchRuntimeError as error:
+                    attempt.rejection = str(error).strip().partition("\n")[0]
+                    result = ConvertFrameReturn(as_it_is, apply_to_code=False)
                 attempt.traced = result.guarded_code is not None
                 if attempt.traced and breaks == [False] and not frame.f_code.co_freevars:
                     attempt.whole = WholeTrace(result.guarded_code, frame.f_globals)
@@ -502,8 +506,8 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def gradient_count(node: Any) -> int:
