@@ -174,9 +174,11 @@ def with_an_unused_head():
     reference(x.double())[1].pow(3).sum().backward()
     fuseline.compile(spatial(model))(spread(x, placement.all("cpu"), sbp.split(2)))[1].pow(3).sum().backward()
     assert_close(whole(model.stem[0].weight.grad), reference.stem[0].weight.grad)
+    # With zeros, weight decay would shrink them.
+    assert all(parameter.grad is None for parameter in model.first.parameters())
 
 
-def test_an_output_without_a_gradient_leaves_no_rank_waiting(on_spatial_ranks):
+def test_an_output_without_a_gradient_leaves_no_rank_waiting_and_its_parameters_without_one(on_spatial_ranks):
     on_spatial_ranks(4, with_an_unused_head)
 
 

@@ -18,6 +18,7 @@ from fuseline.distributed.pieces import Sbp, move
 from fuseline.distributed.placements import background_groups, is_member, placement
 from fuseline.distributed.sbp import broadcast, partial_sum
 from fuseline.frontends.pytorch import torch_internals
+from fuseline.frontends.pytorch.derivatives import HookForAnyGradient
 from fuseline.frontends.pytorch.transfers import EARLY_SUM_BYTES
 
 BUCKET_BYTES = 64 << 20
@@ -62,7 +63,7 @@ def sum_gradient_after_backward(parameter: DTensor) -> None:
     # Hooks can only be put on a parameter that learns, and a frozen one may come to.
     learns = parameter.requires_grad
     parameter.requires_grad_()
-    parameter.register_hook(partial(_before_accumulating, parameter))
+    parameter.register_hook(HookForAnyGradient(_before_accumulating, parameter))
     parameter.register_post_accumulate_grad_hook(partial(_after_accumulating, next(_numbers)))
     parameter.requires_grad_(learns)
 
