@@ -11,7 +11,7 @@ from monai.networks import nets
 
 import fuseline
 from fuseline.tools.bench import Heat, bench
-from fuseline.tools.names import PEERS
+from fuseline.tools.names import OURS, PEERS
 from fuseline.tools.subjects import Subject
 
 ROUNDS = 5
@@ -85,6 +85,8 @@ def speed(networks, modes, peers):
         for build in networks:
             subject = Subject(f"{__file__}:{build.__name__}", INPUTS[build][0])
             outcome = bench(Heat(subject, MODES[mode], torch.get_num_threads()), peers, ROUNDS, footprints=False)
+            if OURS in outcome.absent:
+                raise SystemExit(f"{build.__name__}, {mode}: Fuseline is not timed, because {outcome.absent[OURS]}")
             speedups[build] = outcome.speedup
             times = ", ".join(f"{name} {seconds * 1e3:.0f} ms" for name, seconds in outcome.seconds.items())
             print(

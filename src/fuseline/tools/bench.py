@@ -32,6 +32,7 @@ from fuseline.tools.timing import clock, favour_peers, race
 from fuseline.tools.verify import relative_error
 
 FOOTPRINT_STEPS = 5
+FURTHER_CHECKS = 3
 
 
 @dataclass(frozen=True)
@@ -107,20 +108,18 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
         ) from error
     entries, absent, errors = {}, dict[str, str](), {}
 
-    def admit(name: str, contender: Contender, judge: Callable[[list[Tensor]], None]) -> None:
+    def admit(name: str, contender: Contender, judge: Callable[[_Entry], None]) -> None:
         with excusing(name, absent):
             entry = enter(contender, heat.training)
-            checked = entry if checks_training == heat.training else enter(contender, checks_training)
-            results = checked.results()
+            judge(entry if checks_training == heat.training else enter(contender, checks_training))
             entry.step()
-            judge(results)
             entries[name] = entry
 
-    def note_error(name: str, results: list[Tensor]) -> None:
-        errors[name] = relative_error(results[0], expected[0])
+    def note_error(name: str, entry: _Entry) -> None:
+        errors[name] = relative_error(entry.results()[0], expected[0])
 
     for name in (name for name in contenders if name == OURS or name in peers):
-        admit(name, contenders[name], partial(_check, expected=expected))
+        admit(name, contenders[name], partial(_check, expected=expected, eager=partial(enter, eager, True)))
         if name in entries and name in IN_BFLOAT16 and instance.x.is_cpu and has_bfloat16():
             admit(in_bfloat16(name), IN_BFLOAT16[name], partial(note_error, name))
     seconds = race({name: entry.step for name, entry in entries.items()}, range(rounds)) if entries else {}
@@ -135,11 +134,31 @@ def _race(heat: Heat, peers: Sequence[str], rounds: int) -> Outcome:
     return Outcome(*setting, seconds, absent, fallbacks, share, {}, bfloat16=rounded)
 
 
-def _check(results: list[Tensor], expected: list[Tensor]) -> None:
-    limits = (("outputs", OUTPUT_TOLERANCE), ("gradients", GRADIENT_TOLERANCE))
-    for (name, tolerance), result, wanted in zip(limits, results, expected, strict=False):
-        if not (result - wanted).norm() <= tolerance * wanted.norm():
-            raise ValueError(f"its {name} differ from eager's by {(result - wanted).norm() / wanted.norm():.1e}")
+def _check(entry: _Entry, expected: list[Tensor], eager: Callable[[], _Entry]) -> None:
+    """One ReLU that flips on rounding can move a DenseNet's whole gradient by 6%.
+
+    A flip needs just these weights, and a fault shows with any. So gradients that differ are compared after a step too.
+    """
+    reference = None
+    for _ in range(1 + FURTHER_CHECKS):
+        if reference:
+            reference.step()
+            entry.model.load_state_dict(reference.model.state_dict())
+            expected = reference.results()
+        results = entry.results()
+        if complaint := _complaint("outputs", results[0], expected[0], OUTPUT_TOLERANCE):
+            break
+        if not entry.training or not (
+            complaint := _complaint("gradients", results[1], expected[1], GRADIENT_TOLERANCE)
+        ):
+            return
+        reference = reference or eager()
+    raise ValueError(complaint)
+
+
+def _complaint(name: str, result: Tensor, wanted: Tensor, tolerance: float) -> str | None:
+    difference, size = (result - wanted).norm(), wanted.norm()
+    return None if difference <= tolerance * size else f"its {name} differ from eager's by {difference / size:.1e}"
 
 
 def _footprint(heat: Heat, name: str, cache: str) -> Footprint:

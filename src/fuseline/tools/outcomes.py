@@ -14,8 +14,7 @@ from fuseline.tools.names import OURS
 
 Result = TypeVar("Result")
 
-# These only keep a wrong result out of the race. A few ReLUs that flip on rounding move a gradient by 1e-3,
-# and by more in a deep network.
+# These only keep a wrong result out of the race. A few ReLUs that flip on rounding move a gradient by 1e-3 or more.
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
 
 
