@@ -1,4 +1,4 @@
-"""The environment variables, all read here."""
+"""What the user sets through environment variables."""
 
 import os
 from contextlib import suppress

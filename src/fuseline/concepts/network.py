@@ -131,17 +131,21 @@ class Network(nn.Module):
         return tuple(itertools.chain.from_iterable(listed))
 
     def variable(self, name: str) -> Variable:
+        """The variable of that name. An unknown one raises an error that offers the nearest names."""
         if name not in self.variables:
             raise unknown("variable of this network", name, self.names)
         return self.variables[name]
 
     def node(self, name: str) -> Node:
+        """The node that gives the variable its distribution."""
         return cast(Node, self.nodes[self._keys[self.variable(name).name]])
 
     def parents(self, name: str) -> tuple[str, ...]:
+        """The names of the variables that it depends on directly."""
         return self._parents[name if name in self._parents else self.variable(name).name]
 
     def states(self, name: str) -> tuple[str, ...]:
+        """The names of a discrete variable's states, in the order of its probabilities."""
         variable = self.variable(name)
         if not isinstance(variable, Discrete):
             raise ValueError(f"this needs a variable with states, but {name!r} is {type(variable).__name__}")

@@ -1,7 +1,7 @@
 """How the samples of one operator's operands, and perhaps their planes, are spread over the ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -48,6 +48,12 @@ class Batch:
     @property
     def everywhere(self) -> Sbp:
         return (broadcast,) * len(self.sbp)
+
+    @property
+    def uncut(self) -> "Batch":
+        """For what is the same on all ranks that share a sample."""
+        sbp = tuple(broadcast if self.cut and along == self.cut.along else each for along, each in enumerate(self.sbp))
+        return replace(self, sbp=sbp, cut=None)
 
     @property
     def ranks(self) -> str:

@@ -173,6 +173,8 @@ class External:
 
 ZEROS = "zeros"
 """The name of the one `External` that the planner makes itself."""
+NEEDS_RANKS = "it needs the other ranks"
+"""The reason for a collective."""
 
 
 class Origin(NamedTuple):

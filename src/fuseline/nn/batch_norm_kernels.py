@@ -20,7 +20,7 @@ from fuseline.frontends.pytorch.tensors import our_dtype, torch_dtype
 from fuseline.ir import activations, normalization
 from fuseline.ir.builder import Builder
 from fuseline.ir.layout import as_field, dense_strides, is_channels_last
-from fuseline.ir.terms import CHANNEL, External, Shape, Statistic, Value
+from fuseline.ir.terms import CHANNEL, NEEDS_RANKS, External, Shape, Statistic, Value
 from fuseline.perf.delegation import is_bound_by_launches
 from fuseline.perf.machine import Machine
 from fuseline.plan.options import Options
@@ -145,7 +145,7 @@ def _collective(builder: Builder, merge: str, vectors: Sequence[Value], results:
     shape = vectors[0].shape[1:2]
     merged = [builder.tensor(shape, (1,)) for _ in range(results)]
     call = Call(Named(merge), (*map(Operand, range(len(vectors))), *constants), {}, (True,) * results)
-    operation = External("collective", "it needs the other ranks", call)
+    operation = External("collective", NEEDS_RANKS, call)
     builder.external(operation, [builder.export(vector, shape, (1,)) for vector in vectors], merged)
     return [builder.field(vector) for vector in merged]
 

@@ -130,7 +130,7 @@ class Autoencoder(ConceptModel, ABC):
         """Minus the bound, for each pixel, so that the concepts' weight need not grow with the input."""
         if INPUT not in question.do:
             raise ValueError("the loss compares the decoder's output with x, so x cannot be None")
-        evidence: dict[str, object] = {PIXELS: question.do[INPUT].value, FEATURES: values[FEATURES]}
+        evidence: dict[str, object] = {PIXELS: question.do[INPUT].value, FEATURES: values[FEATURES][0]}
         for name, label in question.labels.items():
             if plate := question.whole.get(name):
                 for place, member in enumerate(plate.names):

@@ -84,10 +84,7 @@ class ConceptModel(nn.Module):
         answer, values, log_likelihoods = run_forward(question, self.teacher_forcing if self.training else 0.0)
         if labels is not None:
             factors = self._factors(weights) if weights else {}
-            has_penalty = type(self)._penalty is not ConceptModel._penalty
-            loss: Any = (
-                self._penalty(question, {name: each[0] for name, each in values.items()}) if has_penalty else 0.0
-            )
+            loss: Any = self._penalty(question, values)
             for name, rows in log_likelihoods.items():
                 loss = loss - self._weighted(rows, question.network.members([name]), factors)
             answer.loss = loss
@@ -131,7 +128,7 @@ class ConceptModel(nn.Module):
         return 1 / len(self.tasks) if name in self.tasks else self.concept_weight / len(self.concepts)
 
     def _penalty(self, question: Question, values: Mapping[str, Tensor]) -> Tensor | float:
-        """What a model adds to the loss, given the value that each variable passed on."""
+        """What a model adds to the loss, given `Pass.values`."""
         return 0.0
 
     def _compute(self, names: Sequence[str], x: Tensor | None, do: Values | None = None) -> Answer:

@@ -73,11 +73,11 @@ class ConceptMemoryReasoner(ConceptModel):
 
     def _penalty(self, question: Question, values: Mapping[str, Tensor]) -> Tensor | float:
         """A rule counts for a positive case only as far as it resembles that case."""
-        cases = presence([values[name].expand(question.rows, -1) for name in self.concepts]).detach()
+        cases = presence([values[name][0].expand(question.rows, -1) for name in self.concepts]).detach()
         penalty: Tensor | float = 0.0
         for task, label in question.labels.items():
             if task in self.tasks:
-                unlike = self._memory(task).unlikeness(values[f"{task} choice"], cases, self.prototype_weight)
+                unlike = self._memory(task).unlikeness(values[f"{task} choice"][0], cases, self.prototype_weight)
                 penalty = penalty + self._weight(task) * (label.present * label.value[:, 1] * unlike).mean()
         return penalty
 

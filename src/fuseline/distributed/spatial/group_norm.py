@@ -1,7 +1,6 @@
 """Group and instance norm, with one small collective each way, in operators that the compiler fuses."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from fuseline.distributed.batches import Batch
 from fuseline.distributed.collectives import merge_groups, merge_sums
-from fuseline.distributed.sbp import broadcast
 from fuseline.frontends.pytorch import torch_internals
 
 _CHANNEL_SUMS = "_fuseline_channel_sums"
@@ -33,7 +31,7 @@ def _forward(
     mean, inverse = merge_groups(mean, variance, math.prod(own.shape[2:]), groups, eps, cut.ranks)
     centred, scale = own - _spread(mean, x), _scale(batch, inverse, x, weight)
     result = centred * scale if bias is None else _vector(batch.all_of(bias).to(wide), x).addcmul(centred, scale)
-    samples, saved = _samples_of(batch), x.dtype if weight is None else weight.dtype
+    samples, saved = batch.uncut, x.dtype if weight is None else weight.dtype
     return batch.from_samples(result.to(x.dtype)), *(samples.from_samples(each.to(saved)) for each in (mean, inverse))
 
 
@@ -41,7 +39,7 @@ def _backward(_: Any, gradient: Any, x: Any, mean: Any, inverse: Any, weight: An
     if not (cut := (batch := Batch.of(x, gradient)).cut):
         return NotImplemented
     _, channels, voxels, groups, wanted = numbers
-    samples, wide, axes = _samples_of(batch), torch.promote_types(x.dtype, torch.float32), list(range(2, x.dim()))
+    samples, wide, axes = batch.uncut, torch.promote_types(x.dtype, torch.float32), list(range(2, x.dim()))
     mean, inverse = (samples.own_samples(each).to(wide) for each in (mean, inverse))
     incoming, centred = batch.own_samples(gradient).to(wide), batch.own_samples(x).to(wide) - _spread(mean, x)
     sums = merge_sums((incoming * centred).sum(axes, keepdim=True), incoming.sum(axes, keepdim=True), cut.ranks)
@@ -54,13 +52,6 @@ def _backward(_: Any, gradient: Any, x: Any, mean: Any, inverse: Any, weight: An
         setattr(result, _CHANNEL_SUMS, (of_weight * 0).to(x.dtype))
     shared = (samples.from_term(each.to(x.dtype if weight is None else weight.dtype)) for each in (of_weight, of_bias))
     return tuple(each if keep else None for each, keep in zip((result, *shared), wanted, strict=True))
-
-
-def _samples_of(batch: Batch) -> Batch:
-    """For what is the same on all ranks that share a sample."""
-    assert batch.cut is not None
-    sbp = tuple(broadcast if along == batch.cut.along else each for along, each in enumerate(batch.sbp))
-    return replace(batch, sbp=sbp, cut=None)
 
 
 def _vector(channels: Tensor, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 from fuseline.distributed.batches import Batch
 from fuseline.distributed.cuts import Cut
 from fuseline.distributed.pieces import piece_as, without_terms, wrap
-from fuseline.distributed.sbp import broadcast, partial_sum, split
+from fuseline.distributed.sbp import partial_sum, split
 from fuseline.distributed.spatial.gathering import CannotStaySplitError
 from fuseline.distributed.spatial.local import axes_of, named_rules, reduced_along_dim
 
@@ -75,7 +75,7 @@ def _extreme(reduce: Any, operator: Any, x: Any, dim: Any = (), keepdim: bool = 
         if planes[cut.me]
         else piece.sum(within, True).to(reduce(torch.zeros(1, dtype=x.dtype), [0]).dtype)
     )
-    sbp = tuple(broadcast if along == cut.along else each for along, each in enumerate(batch.sbp))
+    sbp = batch.uncut.sbp
     found = piece_as(batch.from_samples(own, len(planes)), sbp).narrow(cut.axis, 0, sum(map(bool, planes)))
     extremes = reduce(found, [cut.axis], True)
     return reduce(wrap(extremes, (len(x), *extremes.shape[1:]), x.device_mesh, sbp), axes, keepdim)

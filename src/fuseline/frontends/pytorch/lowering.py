@@ -28,7 +28,7 @@ from fuseline.ir.graph import Graph
 from fuseline.ir.layout import as_field
 from fuseline.ir.normalization import Statistics
 from fuseline.ir.operators import DeclinedError
-from fuseline.ir.terms import RANK, AxisMap, External, Origin, Shape, Value, Window
+from fuseline.ir.terms import NEEDS_RANKS, RANK, AxisMap, External, Origin, Shape, Value, Window
 from fuseline.perf.cost import seconds
 from fuseline.perf.demands import library_demand
 from fuseline.plan.options import Options
@@ -314,7 +314,7 @@ class Lowering:
         call = Call(self._as_data(node.target, sources), arguments, keywords, kept)
         needs_ranks, flops = is_collective(node), torch_internals.flops(node)
         has_effect = needs_ranks or node.is_impure() or is_in_effect_order(node)
-        reason = "it needs the other ranks" if needs_ranks else reason
+        reason = NEEDS_RANKS if needs_ranks else reason
         operation = External(operator_name(node), reason, call, has_effect, is_view(node), flops, needs_ranks)
         self.builder.external(operation, [self.tensor(source) for source in sources], filter(None, values))
         if several:

@@ -12,18 +12,16 @@ from fuseline.frontends.pytorch.rules.registry import lowers, require_cpu
 from fuseline.frontends.pytorch.transfers import exchange
 from fuseline.ir.graph import Extend
 from fuseline.ir.operators import DeclinedError, field_axis
-from fuseline.ir.terms import DEPTH, RANK, External
-
-REASON = "it needs the other ranks"
+from fuseline.ir.terms import DEPTH, NEEDS_RANKS, RANK, External
 
 
 @lowers(exchange)
 def start_exchange(lowering: Lowering, *arguments: Any) -> Fields:
     """Whatever reads the halos waits for them, and the pass's last step for the rest."""
     lowering.node.update_arg(len(arguments) - 1, False)
-    finish = External("finish_transfer", REASON, Call(Named("finish_transfer"), (), {}), True, is_collective=True)
+    finish = External("finish_transfer", NEEDS_RANKS, Call(Named("finish_transfer"), (), {}), True, is_collective=True)
     lowering.last_steps[exchange] = lambda: lowering.builder.external(finish, [], [])
-    raise DeclinedError(REASON)
+    raise DeclinedError(NEEDS_RANKS)
 
 
 @lowers(extend)
@@ -44,4 +42,4 @@ def with_halos(
 
 @lowers(*filter(None, [torch_internals.wait_operator()]))
 def wait(lowering: Lowering, _: Node) -> Fields:
-    return lowering.when_needed(REASON)
+    return lowering.when_needed(NEEDS_RANKS)
