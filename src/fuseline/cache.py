@@ -5,7 +5,6 @@ import os
 import pickle
 import stat
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -16,6 +15,7 @@ from xxhash import xxh3_128
 
 from fuseline.settings import read_settings
 from fuseline.version import VERSION
+from fuseline.warning import warn
 
 Result = TypeVar("Result")
 
@@ -105,10 +105,9 @@ def _is_private(status: os.stat_result) -> bool:
 
 @cache
 def _warn_of_open_folder(directory: Path) -> None:
-    warnings.warn(
+    warn(
         f"Fuseline does not use its code cache, because other users can write to {directory}. "
-        "Delete that folder, or set FUSELINE_CACHE to one of your own.",
-        stacklevel=2,
+        "Delete that folder, or set FUSELINE_CACHE to one of your own."
     )
 
 

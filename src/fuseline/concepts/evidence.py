@@ -21,12 +21,12 @@ from fuseline.concepts.given import Given as Given
 from fuseline.concepts.given import States
 from fuseline.concepts.logarithms import tolerance
 from fuseline.concepts.names import unknown
-from fuseline.concepts.notices import warn
 from fuseline.concepts.plates import Plate
 from fuseline.concepts.state_columns import UNSEEN as UNSEEN
 from fuseline.concepts.state_columns import out_of_range, read_states, truth_positions
 from fuseline.concepts.tracing import untraced
 from fuseline.concepts.variables import Binary, Continuous, Discrete, Embedding, MultivariateNormal, Variable
+from fuseline.warning import warn
 
 Value = str | float | Sequence[Any] | Mapping[str, float] | Tensor | Column | None
 Values = Mapping[str, Value] | Frame

@@ -22,9 +22,9 @@ from fuseline.concepts.members import member_values
 from fuseline.concepts.names import unknown
 from fuseline.concepts.network import Network
 from fuseline.concepts.nodes import Node
-from fuseline.concepts.notices import warn
 from fuseline.concepts.plates import Plate
 from fuseline.concepts.variables import Discrete
+from fuseline.warning import warn
 
 Prior = float | Mapping[str, float | Tensor | Sequence[Any]]
 

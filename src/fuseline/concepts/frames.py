@@ -15,7 +15,7 @@ import numpy
 from numpy.typing import NDArray
 
 from fuseline.concepts.names import listing, require_distinct
-from fuseline.concepts.notices import warn
+from fuseline.warning import warn
 
 NUMERAL = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE | re.ASCII)
 SPACING = re.compile(r"[\s_\-\"'\ufeff\u200b]|ï»¿")

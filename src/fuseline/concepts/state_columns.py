@@ -28,8 +28,8 @@ from fuseline.concepts.frames import (
     numeric_array,
 )
 from fuseline.concepts.names import UnknownNameError, unknown
-from fuseline.concepts.notices import warn
 from fuseline.concepts.variables import Binary, Discrete
+from fuseline.warning import warn
 
 UNSEEN = -1
 YES = frozenset({"yes", "y", "true", "t", "present", "positive", "pos", "on", "+"})

@@ -23,9 +23,9 @@ from fuseline.concepts.frames import (
     trimmed,
 )
 from fuseline.concepts.names import as_names, listing, require_distinct, require_order, unknown
-from fuseline.concepts.notices import warn
 from fuseline.concepts.state_columns import TRUTHS, UNSEEN, true_position
 from fuseline.concepts.variables import Binary, Categorical, Continuous, Discrete, Ordinal, Variable
+from fuseline.warning import warn
 
 FEW_ROWS = 10
 """Up to here, rows that all differ are no sign of an identifier."""

@@ -1,6 +1,5 @@
 """`to_global` and `to_local`, for tensors, containers and modules alike."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from fuseline.distributed.pieces import Sbp, is_sbp, settled
 from fuseline.distributed.sbp import split
 from fuseline.distributed.tensors import global_to_global, global_to_local, local_to_global
 from fuseline.frontends.pytorch import torch_internals
+from fuseline.warning import warn
 
 Item = TypeVar("Item")
 SbpChoice = Placement | Sequence[Placement] | Callable[[Tensor], Placement | Sequence[Placement]]
@@ -97,7 +97,7 @@ def to_consistent(item: Item, *arguments: Any, **keywords: Any) -> Item:
 
 
 def warn_of_old_name() -> None:
-    warnings.warn("to_consistent is the old name of to_global; call that instead", FutureWarning, stacklevel=3)
+    warn("to_consistent is the old name of to_global; call that instead", FutureWarning)
 
 
 def _apply(item: Item, convert: Callable[[Named], list[Tensor]], finish: Callable[[nn.Module], None]) -> Item:

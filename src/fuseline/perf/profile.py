@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from fuseline.perf.built_in import BUILT_IN, FAMILIES, Ceilings, Profile, Scores
 from fuseline.perf.processor import nameless_identity
 from fuseline.perf.work import Work
+from fuseline.warning import warn
 
 FORMAT = 1
 
@@ -44,7 +44,7 @@ def load_profile(path: Path, identity: str) -> Profile:
         return BUILT_IN
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         problem = f"it has no entry {error}" if isinstance(error, KeyError) else error
-        warnings.warn(f"Fuseline ignores the profile {path}: {problem}. Run `fuseline calibrate` again.", stacklevel=2)
+        warn(f"Fuseline ignores the profile {path}: {problem}. Run `fuseline calibrate` again.")
         return BUILT_IN
 
 

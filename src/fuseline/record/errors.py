@@ -1,15 +1,12 @@
 """What goes wrong with records, and how it is worded."""
 
-import inspect
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
+from fuseline import warning
 from fuseline.terminal import printable, printable_lines
 
 _MOST_LISTED = 20
-_PACKAGE = str(Path(__file__).parent)
 
 
 class RecordError(ValueError):
@@ -24,11 +21,7 @@ class RecordWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warns at the line from which this package was called."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(printable_lines(message), RecordWarning, stacklevel=level)
+    warning.warn(printable_lines(message), RecordWarning)
 
 
 def listed(names: Iterable[str]) -> str:

@@ -169,7 +169,8 @@ def test_what_the_tracer_rejects_after_a_graph_break_runs_once_too():
         results = [fuseline.compile(model)(x), model(x)]
     for result in results:
         assert_close(result, reference(x.double()))
-    assert len(caught) == 1 and model.first.num_batches_tracked == model.norm.num_batches_tracked == 2
+    assert [each.filename for each in caught] == [__file__]
+    assert model.first.num_batches_tracked == model.norm.num_batches_tracked == 2
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "a window"])

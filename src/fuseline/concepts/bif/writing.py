@@ -13,7 +13,7 @@ from fuseline.concepts.bif.scanner import WORD
 from fuseline.concepts.conditionals import Table
 from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
-from fuseline.concepts.notices import warn
+from fuseline.warning import warn
 
 
 def write_bif(network: Network, path: str | os.PathLike[str], *, portable: bool = False) -> Renaming:

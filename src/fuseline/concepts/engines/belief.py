@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from fuseline.concepts.names import listing
 from fuseline.concepts.network import Network
 from fuseline.concepts.question import Names, Question
 from fuseline.concepts.tracing import untraced
+from fuseline.warning import warn
 
 Messages = dict[str, list[Tensor]]
 """For each variable, log-probabilities [states, rows] to or from each of its factors, in the factors' order."""
@@ -69,10 +69,9 @@ class BeliefPropagationInference(BaseInference):
         totals = [total for _, total in beliefs.values()] + [factor.logs for factor in factors if not factor.scope]
         require_possible(question, sum(totals, zero))
         if not converged.all():
-            warnings.warn(
+            warn(
                 f"belief propagation has not converged in rows {listing((~converged).nonzero().flatten().tolist())} "
-                f"after {self.iterations} iterations; allow more, add damping, or use ExactInference",
-                stacklevel=2,
+                f"after {self.iterations} iterations; allow more, add damping, or use ExactInference"
             )
         marginals = {}
         for name in question.variables:

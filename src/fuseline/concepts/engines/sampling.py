@@ -3,7 +3,6 @@
 import copy
 import math
 import numbers
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +22,7 @@ from fuseline.concepts.network import Network
 from fuseline.concepts.question import Names, Question
 from fuseline.concepts.tracing import untraced
 from fuseline.concepts.variables import Continuous, Discrete, Embedding
+from fuseline.warning import warn
 
 WORLDS_AT_ONCE = 2**15
 """Draws times rows in one sweep, which bounds the memory."""
@@ -78,10 +78,9 @@ class Sampler(BaseInference):
         effective = 1 / (shares.square() * torch.stack(squares)).sum(0).detach()
         poor = (effective < min(FEW_SAMPLES, self.samples / 2)).nonzero().flatten().tolist()
         if poor:
-            warnings.warn(
+            warn(
                 f"the answers in rows {listing(poor)} rest on as few as {effective.min():.1f} effective samples; "
-                f"draw more than {self.samples}, or use ExactInference",
-                stacklevel=3,
+                f"draw more than {self.samples}, or use ExactInference"
             )
         like = self.network.empty
         marginals = {

@@ -1,7 +1,6 @@
 """Gathers a volume for an operator that needs all of it, and says so once for each layer."""
 
 import inspect
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from fuseline.distributed.pieces import piece_as, tensors_in, wrap
 from fuseline.distributed.placements import is_member
 from fuseline.distributed.sbp import broadcast
 from fuseline.frontends.pytorch import torch_internals
+from fuseline.warning import warn
 
 LABEL = "_fuseline_spatial"
 """The attribute in which each layer of a spatial model holds its `Label`."""
@@ -102,10 +102,9 @@ def tell_of_gathering(reason: str, tensors: list[Any]) -> None:
         return
     if not (label := _current_label()).is_told:
         label.is_told = True
-        warnings.warn(
+        warn(
             f"{label.name} gathers the whole volume on every rank, because {reason}. What is computed from it takes as "
-            "much memory and time as in one process, until it meets a split tensor again.",
-            stacklevel=1,
+            "much memory and time as in one process, until it meets a split tensor again."
         )
 
 

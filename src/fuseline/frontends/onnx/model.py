@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-import warnings
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from fuseline.plan.constants import packed_bytes
 from fuseline.runtime.arrays import Array
 from fuseline.runtime.shelf import Shelf
 from fuseline.settings import read_settings
+from fuseline.warning import warn
 
 # One that was dropped comes back from the disk in a fraction of a second.
 MOST_VARIANTS = 8
@@ -53,11 +53,10 @@ class OnnxModel(LoadedModel):
         slow = variant.frontend.seconds
         if slow and not self._has_warned and (share := slow.total() / total[0]) > SLOW_SHARE:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"{self.name} spends {min(share, 1):.0%} of its time in operators that Fuseline leaves to onnx's "
                 f"reference implementation, above all {', '.join(name for name, _ in slow.most_common(3))}. "
-                "fuseline.explain says why.",
-                stacklevel=3,
+                "fuseline.explain says why."
             )
         return results
 

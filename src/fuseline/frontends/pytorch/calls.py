@@ -1,7 +1,6 @@
 """One call of a compiled model, or of one of its parts: whether and how Dynamo traces it."""
 
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,6 +25,7 @@ from fuseline.frontends.pytorch.subclasses import call_unwrapped, is_subclassed
 from fuseline.frontends.pytorch.substitutions import BEFORE_DYNAMO, Substituting
 from fuseline.runtime.runner import is_observed
 from fuseline.settings import is_off
+from fuseline.warning import warn
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -226,11 +226,10 @@ def _within(module: nn.Module, state: _State) -> Iterator[_Outermost]:
     if outermost.is_at_limit and not state.is_at_limit:
         # Dropping old traces instead would spend seconds on each new size, which may never come again.
         state.is_at_limit = True
-        warnings.warn(
+        warn(
             f"Fuseline has compiled this {type(module).__name__} for {torch_internals.RECOMPILE_LIMIT} combinations of "
             "input shape, mode and thread count. Those stay fast, and any others run at PyTorch's speed. "
-            "Pad or crop the inputs to fewer sizes, or run with TORCH_LOGS=recompiles to see what varies.",
-            stacklevel=2,
+            "Pad or crop the inputs to fewer sizes, or run with TORCH_LOGS=recompiles to see what varies."
         )
 
 

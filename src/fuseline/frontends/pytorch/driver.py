@@ -2,7 +2,6 @@
 
 import importlib.util
 import threading
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +21,7 @@ from fuseline.runtime.kernels import require_llvm
 from fuseline.runtime.launch import CpuKernels
 from fuseline.runtime.runner import Runner
 from fuseline.settings import is_off, read_settings
+from fuseline.warning import warn
 
 # Taken once and never released, so that of several threads that find the same fault only one warns.
 _llvm_warning = threading.Lock()
@@ -74,9 +74,7 @@ def _why_no_llvm() -> str | None:
     except Exception as error:
         reason = f"its code generator cannot start: {error}"
         if _llvm_warning.acquire(blocking=False):
-            warnings.warn(
-                f"Fuseline leaves CPU tensors to PyTorch, because {reason}. FUSELINE_OFF=1 silences this.", stacklevel=2
-            )
+            warn(f"Fuseline leaves CPU tensors to PyTorch, because {reason}. FUSELINE_OFF=1 silences this.")
         return reason
     return None
 
@@ -93,7 +91,7 @@ def _why_no_triton(device: torch.device) -> str | None:
         start_triton()
     except Exception as error:
         reason = f"Triton cannot start: {error}"
-        warnings.warn(f"Fuseline leaves CUDA tensors to PyTorch, because {reason}", stacklevel=2)
+        warn(f"Fuseline leaves CUDA tensors to PyTorch, because {reason}")
         return reason
     return None
 
@@ -128,5 +126,5 @@ def runner_for(program: Program, machine: Machine, objects: Mapping[str, Any] = 
         return Runner(program, TritonKernels(program.launches, machine), frontend)
     except COMPILER_ERRORS as error:
         reason = f"Triton failed to compile a kernel: {error}"
-        warnings.warn(f"Fuseline leaves a part of this model to PyTorch, because {reason}", stacklevel=2)
+        warn(f"Fuseline leaves a part of this model to PyTorch, because {reason}")
         raise NoKernelsError(reason) from error

@@ -5,7 +5,6 @@ Python calls them: from another method of the model, or from one that Dynamo has
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, MethodType
@@ -18,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fuseline import progress
 from fuseline.frontends.pytorch import calls, torch_internals
 from fuseline.settings import read_settings
+from fuseline.warning import warn
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -58,10 +58,9 @@ def compile(model: Model, *, freeze: bool = False) -> Model:
     if read_settings().off and not freeze and not _role_of(model):
         return model
     if missing := torch_internals.missing_interface(tracer=True):
-        warnings.warn(
+        warn(
             f"This {type(model).__name__} runs without Fuseline, as PyTorch {torch.__version__} has no {missing}. "
-            "Install a newer Fuseline, or an older PyTorch.",
-            stacklevel=2,
+            "Install a newer Fuseline, or an older PyTorch."
         )
         _bind(model, _Role(freeze, is_part=False))
         return model

@@ -1,9 +1,10 @@
 """Tells the user what runs at PyTorch's speed: in one warning for a call, and of each reason once for a model."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+from fuseline.warning import warn
 
 _gathered: ContextVar[list[str] | None] = ContextVar("notices", default=None)
 
@@ -33,8 +34,7 @@ def gathering(model: str, told: set[str]) -> Iterator[None]:
 
 
 def _warn(model: str, reasons: list[str]) -> None:
-    warnings.warn(
+    warn(
         f"Fuseline leaves a part of this {model} to PyTorch, because {'; and because '.join(reasons)}. "
-        "fuseline.explain shows how much.",
-        stacklevel=2,
+        "fuseline.explain shows how much."
     )

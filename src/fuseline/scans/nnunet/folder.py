@@ -1,7 +1,6 @@
 """Finds and checks all that a model folder holds."""
 
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from fuseline.runtime.arrays import Array
 from fuseline.scans.nnunet.network import weight_shapes
 from fuseline.scans.nnunet.pickles import Checkpoint, read_checkpoint
 from fuseline.scans.nnunet.plans import Plans, UnsupportedError, read_plans, understanding
+from fuseline.warning import warn
 
 Folds = Iterable[int | str] | int | str | None
 
@@ -52,10 +52,9 @@ def read_model(folder: Path, folds: Folds, checkpoint: str) -> Model:
     if not set(first.mirror_axes) <= set(range(plans.axes)):
         raise ValueError(f"{folder} mirrors the axes {first.mirror_axes}, and its patch has {plans.axes}")
     if not _STOCK_TRAINER.fullmatch(first.trainer):
-        warnings.warn(
+        warn(
             f"{folder} was trained with {first.trainer!r}, whose code Fuseline cannot see. Its weights fit the plans, "
-            "but another activation would go unnoticed: compare one scan with nnUNetv2_predict.",
-            stacklevel=3,
+            "but another activation would go unnoticed: compare one scan with nnUNetv2_predict."
         )
     return Model(plans, tuple(axis + 3 - plans.axes for axis in first.mirror_axes), weights)
 
@@ -83,9 +82,7 @@ def _choose_folds(folder: Path, folds: Folds, checkpoint: str) -> list[str]:
         # A model of all the data is no member of a cross-validation's ensemble.
         chosen = [name for name in complete if name != "all"] or complete or present or ["0"]
         if complete and (unfinished := sorted({*present} - {*complete, "all"})):
-            warnings.warn(
-                f"Fold {', '.join(unfinished)} of {folder} has no {checkpoint}, and is left out.", stacklevel=4
-            )
+            warn(f"Fold {', '.join(unfinished)} of {folder} has no {checkpoint}, and is left out.")
     else:
         chosen = list(
             dict.fromkeys(map(str, folds if isinstance(folds, Iterable) and not isinstance(folds, str) else [folds]))
