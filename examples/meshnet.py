@@ -10,6 +10,7 @@ from pathlib import Path
 
 import nibabel
 import numpy
+from nibabel.filebasedimages import ImageFileError
 from nibabel.processing import conform
 
 import fuseline
@@ -17,6 +18,18 @@ from fuseline.scans.preview import write_preview
 
 MODEL = Path(__file__).with_name("meshnet.onnx")
 TISSUES = {1: "white matter", 2: "grey matter"}
+
+
+def read(path):
+    scan = nibabel.squeeze_image(nibabel.load(path))
+    if scan.ndim != 3:
+        raise ValueError(f"its shape is {scan.shape}; save the T1 volume in a file of its own")
+    voxels = scan.get_fdata(dtype=numpy.float32)
+    known = voxels[is_known := numpy.isfinite(voxels)]
+    if not known.size or known.min() == known.max():
+        raise ValueError("it is blank; name a T1 scan")
+    # Some programs mask a brain with NaN.
+    return nibabel.Nifti1Image(numpy.where(is_known, voxels, known.min()), scan.affine)
 
 
 def segment(scan, output):
@@ -48,8 +61,13 @@ def main():
         parser.error(f"there is no file {options.scan}")
     if options.scan and options.output.exists() and options.output.samefile(options.scan):
         parser.error(f"the labels would overwrite {options.scan}; choose another --output")
+    if not options.output.name.endswith((".nii", ".nii.gz", ".mgz")) or not options.output.parent.is_dir():
+        parser.error(f"cannot write {options.output}; name a .nii or .nii.gz file in a folder that exists")
     if options.scan:
-        scan = nibabel.load(options.scan)
+        try:
+            scan = read(options.scan)
+        except (ValueError, OSError, EOFError, ImageFileError) as error:
+            parser.error(f"cannot use {options.scan}: {error}")
     elif find_spec("nilearn"):
         from nilearn.datasets import load_mni152_template
 

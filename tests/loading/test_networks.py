@@ -1,5 +1,6 @@
 """Other people's networks, as PyTorch's two exporters write them."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from support import import_monai, randomized
 
 import fuseline
 from fuseline.ir.kernels import Attend
+from fuseline.scans import Segmenter
 
 nets = import_monai().networks.nets
 MESHNET = Path(__file__).parents[2] / "examples/meshnet.onnx"
@@ -65,6 +67,42 @@ def test_a_trained_meshnet_on_a_real_brain(tmp_path):
         value.type.tensor_type.ClearField("shape")
     assert_as_onnx_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-4)
     assert fuseline.verify(MESHNET, x)
+
+
+@pytest.mark.without_kernels
+def test_the_example_takes_nan_for_background_and_drops_a_unit_axis(tmp_path):
+    brain = nibabel.load(BRAIN)
+    voxels = brain.get_fdata(dtype=numpy.float32).clip(0)
+    masked = numpy.where(voxels > 0, voxels, numpy.nan)
+    nibabel.save(nibabel.Nifti1Image(masked[..., None], brain.affine), tmp_path / "t1.nii")
+    scan = runpy.run_path(MESHNET.with_suffix(".py"))["read"](tmp_path / "t1.nii")
+    assert numpy.isnan(masked).any() and numpy.array_equal(scan.affine, brain.affine)
+    assert numpy.array_equal(scan.dataobj, voxels.clip(numpy.nanmin(masked)))
+
+
+@pytest.mark.without_kernels
+@pytest.mark.parametrize(
+    ("voxels", "output", "message"),
+    [
+        (random(4, 4, 4, 2), "labels.nii", "its shape is (4, 4, 4, 2)"),
+        (numpy.ones((4, 4, 4)), "labels.nii", "it is blank"),
+        (random(4, 4, 4), "nowhere/labels.nii", "in a folder that exists"),
+        (random(4, 4, 4), "labels.txt", "name a .nii"),
+    ],
+)
+def test_the_example_refuses_what_it_cannot_segment_or_write(voxels, output, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["meshnet.py", "t1.nii", "--output", output])
+    nibabel.save(nibabel.Nifti1Image(voxels, numpy.eye(4)), "t1.nii")
+    with pytest.raises(SystemExit):
+        runpy.run_path(MESHNET.with_suffix(".py"))["main"]()
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.without_kernels
+def test_an_onnx_file_in_place_of_an_nnunet_is_sent_to_load():
+    with pytest.raises(FileNotFoundError, match=r"meshnet\.onnx is a file; name a trained nnU-Net.*fuseline\.load"):
+        Segmenter.from_nnunet(MESHNET)
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def bench(
             for race in (_file_races if is_model_file(name) else _module_races)(name, shapes, mode, threads, device)
         ]
         for title, run in races:
-            console(stderr=True).print(f"Compiling, checking and timing {title} ...")
+            console(stderr=True).print(f"Compiling, checking and timing {title}. This can take minutes.")
             outcomes.append(run(rivals, rounds, memory))
             if not as_json:
                 _show(outcomes[-1])
@@ -115,6 +115,8 @@ def _show(outcome: Outcome) -> None:
             f"{footprint.peak_bytes / 1e6:.0f} MB" if footprint and footprint.peak_bytes is not None else "",
         )
     output.print(table)
+    if outcome.footprints and len(outcome.footprints) < len(outcome.seconds):
+        output.print(f"The first step and the memory are measured only for {' and '.join(outcome.footprints)}.")
     if outcome.speedup:
         output.print(f"Fuseline runs at {outcome.speedup:.2f}× the speed of the fastest peer, {outcome.fastest_peer}.")
     for name, rounded in outcome.bfloat16.items():

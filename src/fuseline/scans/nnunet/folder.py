@@ -61,7 +61,9 @@ def read_model(folder: Path, folds: Folds, checkpoint: str) -> Model:
 
 def _require_model(folder: Path) -> None:
     if not folder.is_dir():
-        raise FileNotFoundError(f"there is no folder {folder}; name the one that holds plans.json and fold_0")
+        problem = f"{folder} is a file" if folder.exists() else f"there is no folder {folder}"
+        other = ". An ONNX file runs through fuseline.load" if folder.suffix.lower() == ".onnx" else ""
+        raise FileNotFoundError(f"{problem}; name a trained nnU-Net's folder, which holds plans.json and fold_0{other}")
     if missing := [name for name in ("plans.json", "dataset.json") if not (folder / name).is_file()]:
         if (folder / "plans.pkl").exists():
             raise ValueError(
