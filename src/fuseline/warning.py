@@ -3,9 +3,10 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 from types import FrameType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = f"{Path(__file__).parent}{os.sep}"
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
