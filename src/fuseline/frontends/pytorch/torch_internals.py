@@ -63,6 +63,7 @@ _TRACER_NEEDS = """
     Tensor._version Tensor._backward_hooks UntypedStorage._cdata autograd.function.BackwardCFunction._input_metadata
     _C._dynamo.eval_frame.get_eval_frame_callback _dynamo.eval_frame._stance _dynamo.config.record_runtime_overhead
     _dynamo.types.ConvertFrameReturn _C._dynamo.eval_frame._FrameAction _C._dynamo.eval_frame._FrameExecStrategy
+    _C._dynamo.eval_frame._debug_get_cache_entry_list
 """
 
 
@@ -208,8 +209,9 @@ def load_tracer() -> None:
 class WholeTrace:
     """What Dynamo made of a function that is one graph, to be called without Dynamo."""
 
-    def __init__(self, guarded: Any, names: dict[str, Any]) -> None:
+    def __init__(self, guarded: Any, original: CodeType, names: dict[str, Any]) -> None:
         self._guards, self._frames = guarded.guard_manager, torch._dynamo.eval_frame
+        self._entries = partial(torch._C._dynamo.eval_frame._debug_get_cache_entry_list, original)
         used = {name: names[name] for name in guarded.code.co_names if name in names}
         # Dynamo has wrapped the graph's function so as not to watch it.
         graphs = {name: used[name] for name in used if name.startswith("__compiled_fn")}
@@ -218,12 +220,12 @@ class WholeTrace:
 
     def is_alive(self) -> bool:
         """False after a reset, or once an object has died whose address a guard compares."""
-        return self._guards.cache_entry is not None
+        return self._guards in [entry.guard_manager for entry in self._entries()]
 
     def holds_for(self, arguments: dict[str, Any]) -> bool:
-        guards, stance = self._guards, self._frames._stance
+        stance = self._frames._stance
         is_usual = stance.stance == "default" and stance.backend is None
-        return is_usual and guards.cache_entry is not None and guards.root.check(arguments)
+        return is_usual and self.is_alive() and self._guards.root.check(arguments)
 
 
 @dataclass
@@ -271,7 +273,7 @@ def tracer(backend: Compiler, around: Callable[[Attempt], AbstractContextManager
                     result = ConvertFrameReturn(as_it_is, apply_to_code=False)
                 attempt.traced = result.guarded_code is not None
                 if attempt.traced and breaks == [False] and not frame.f_code.co_freevars:
-                    attempt.whole = WholeTrace(result.guarded_code, frame.f_globals)
+                    attempt.whole = WholeTrace(result.guarded_code, frame.f_code, frame.f_globals)
             return result
 
         # Dynamo follows this chain to the backend, by which it tells its traces apart.
