@@ -31,11 +31,11 @@ def traffic_of(step: Callable[[], object]) -> list[Traffic]:
     with torch.autograd.profiler.profile(record_shapes=True) as profiler:
         step()
     messages, sent = Counter[str](), Counter[str]()
-    for event in profiler.function_events:
-        backend, _, operation = event.name.partition(":")
-        if backend in ("gloo", "nccl") and operation != "recv" and event.input_shapes:
+    for name, shape, dtype in torch_internals.first_inputs(profiler):
+        backend, _, operation = name.partition(":")
+        if backend in ("gloo", "nccl") and operation != "recv":
             messages[kind := _KINDS.get(operation, operation)] += 1
-            sent[kind] += math.prod(event.input_shapes[0]) * _ITEM_BYTES.get(event.input_dtypes[0], 1)
+            sent[kind] += math.prod(shape) * _ITEM_BYTES.get(dtype, 1)
     return [Traffic(kind, count, sent[kind]) for kind, count in sorted(messages.items())]
 
 

@@ -504,6 +504,12 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
 
 
+def first_inputs(profiler: Any) -> list[tuple[str, list[int], str]]:
+    """Each event's name, with its first input's shape and dtype. PyTorch 2.11's own list of events has no dtypes."""
+    events = profiler.kineto_results.events()
+    return [(event.name(), event.shapes()[0], event.dtypes()[0]) for event in events if event.shapes()]
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
