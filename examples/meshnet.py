@@ -24,12 +24,11 @@ def read(path):
     scan = nibabel.squeeze_image(nibabel.load(path))
     if scan.ndim != 3:
         raise ValueError(f"its shape is {scan.shape}; save the T1 volume in a file of its own")
-    voxels = scan.get_fdata(dtype=numpy.float32)
-    known = voxels[is_known := numpy.isfinite(voxels)]
-    if not known.size or known.min() == known.max():
+    # Some programs mask a brain with NaN, where others write zero.
+    voxels = numpy.nan_to_num(scan.get_fdata(dtype=numpy.float32), nan=0, posinf=0, neginf=0)
+    if not numpy.ptp(voxels):
         raise ValueError("it is blank; name a T1 scan")
-    # Some programs mask a brain with NaN.
-    return nibabel.Nifti1Image(numpy.where(is_known, voxels, known.min()), scan.affine)
+    return nibabel.Nifti1Image(voxels, scan.affine)
 
 
 def segment(scan, output):

@@ -77,7 +77,7 @@ def test_the_example_takes_nan_for_background_and_drops_a_unit_axis(tmp_path):
     nibabel.save(nibabel.Nifti1Image(masked[..., None], brain.affine), tmp_path / "t1.nii")
     scan = runpy.run_path(MESHNET.with_suffix(".py"))["read"](tmp_path / "t1.nii")
     assert numpy.isnan(masked).any() and numpy.array_equal(scan.affine, brain.affine)
-    assert numpy.array_equal(scan.dataobj, voxels.clip(numpy.nanmin(masked)))
+    assert numpy.array_equal(scan.dataobj, voxels)
 
 
 @pytest.mark.without_kernels
